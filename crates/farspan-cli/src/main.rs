@@ -1,0 +1,3 @@
+//! The `farspan` command: arguments in, words and tables out.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! What this process really has: memory limits, CPUs, NUMA nodes and GPUs.

@@ -1,0 +1,1 @@
+//! Farspan's coordinator, agents, pools and job records.

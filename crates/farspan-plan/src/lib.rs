@@ -1,0 +1,1 @@
+//! Requests, allocations, placement and memory budgets, without I/O.

@@ -1,0 +1,1 @@
+//! The process management interfaces that ranks use to find each other.

@@ -1,0 +1,1 @@
+//! What to send to and expect from schedulers and starters.

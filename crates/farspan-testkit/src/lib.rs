@@ -1,0 +1,1 @@
+//! Support for Farspan's tests: a real Slurm cluster and commands with deadlines.

@@ -1,0 +1,1 @@
+//! One address space for a Rust program that runs on many nodes.
