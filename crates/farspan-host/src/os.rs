@@ -1,0 +1,19 @@
+//! The operating-system calls of this crate.
+
+use rustix::thread::CpuSet;
+
+/// This machine's name.
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The CPUs that this thread may run on.
+pub fn affinity() -> Vec<u32> {
+    match rustix::thread::sched_getaffinity(None) {
+        Ok(mask) => {
+            (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u32).collect()
+        }
+        // The kernel has more CPUs than a mask holds.
+        Err(_) => (0..CpuSet::MAX_CPU as u32).collect(),
+    }
+}
