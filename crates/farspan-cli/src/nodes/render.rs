@@ -1,0 +1,267 @@
+//! The results of `farspan nodes` in words and tables.
+
+use std::time::Duration;
+
+use farspan_nodes::RealMemory;
+use farspan_nodes::check::{Finding, Report, Severity};
+use farspan_nodes::fit::{Fit, GroupFit, Outcome};
+use farspan_nodes::plan::{FileChange, Plan};
+use farspan_nodes::replay::{Comparison, Run};
+use farspan_plan::{Size, counted, time};
+
+const WIDTH: usize = 100;
+
+pub fn check(report: &Report) -> String {
+    let rows = report.groups.iter().map(|group| {
+        vec![
+            group.nodes.clone(),
+            or_dash(Some(group.types.join("/")).filter(|types| !types.is_empty())),
+            group.cpus.to_string(),
+            or_dash(group.nominal_mib),
+            or_dash(group.real.map(real)),
+            group.configured_mib.to_string(),
+            group.job_limits_mib.map_or("no limit".into(), |mib| mib.to_string()),
+        ]
+    });
+    let header = ["Nodes", "Type", "CPUs", "Nominal", "Real", "Configured", "Jobs may use"];
+    let mut text =
+        table(&header, 2, rows) + &legend(report.groups.iter().filter_map(|group| group.real));
+    text.extend(report.findings.iter().map(finding));
+    let serious =
+        report.findings.iter().filter(|finding| finding.severity == Severity::Serious).count();
+    match report.findings.len() {
+        0 => text + "\nNo findings.\n",
+        all => {
+            text + &format!(
+                "\n{}, {serious} serious. `farspan nodes plan` on this file shows a change.\n",
+                counted(all, "finding")
+            )
+        }
+    }
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let rows = plan.groups.iter().map(|group| {
+        vec![
+            group.nodes.clone(),
+            or_dash(group.nominal_mib),
+            real(group.real),
+            group.configured_mib.to_string(),
+            format!("{}%", group.allowed_percent),
+            group.job_limits_mib.to_string(),
+            format!("{}%", group.alone_percent),
+            group.given_up_mib.to_string(),
+        ]
+    });
+    let header =
+        ["Nodes", "Nominal", "Real", "RealMemory", "Allowed", "Jobs may use", "Alone", "Given up"];
+    let mut text = table(&header, 1, rows) + &legend(plan.groups.iter().map(|group| group.real));
+    text += "Allowed is AllowedRAMSpace. Alone is what it could be without smaller nodes, which cost Given up.\n";
+    text.extend(plan.register_percent.map(|percent| {
+        format!("A node registers if it has {percent}% of RealMemory (node_reg_mem_percent).\n")
+    }));
+    text.extend(plan.notes.iter().map(|note| format!("\n{}", wrap(note, ""))));
+    if !plan.remaining.is_empty() {
+        text += "\nThis leaves for you:\n";
+        text.extend(plan.remaining.iter().map(finding));
+    }
+    text
+}
+
+pub fn files(changes: &[FileChange], saved: bool) -> String {
+    let names: Vec<_> = changes.iter().map(|change| change.path.to_string_lossy()).collect();
+    match (names.is_empty(), saved) {
+        (true, _) => "\nNothing to change.\n".into(),
+        (false, true) => format!("\nWrote {}.\n", names.join(", ")),
+        (false, false) => format!("\nNothing was written. --write changes {}.\n", names.join(", ")),
+    }
+}
+
+pub fn fit(fit: &Fit) -> String {
+    let fits = |group: &&GroupFit| matches!(group.outcome, Outcome::Fits(_));
+    let mut text = match &fit.nodes {
+        Some(nodes) => format!(
+            "With no other job running, this one gets {nodes} in partition {}.\n",
+            fit.partition
+        ),
+        None if fit.groups.iter().any(|group| fits(&group)) => {
+            format!("Partition {} has too few nodes that hold this job.\n", fit.partition)
+        }
+        None => format!("No node of partition {} holds this job.\n", fit.partition),
+    };
+    for group in fit.groups.iter().filter(|group| group.chosen) {
+        let Outcome::Fits(packing) = &group.outcome else { continue };
+        let limit = packing
+            .limit_mib
+            .map_or("no cgroup limit".into(), |mib| format!("a cgroup limit of {mib} MiB"));
+        let basis = match packing.real {
+            None => " The node's real memory is unknown, so it may be less.",
+            Some(real) if real.estimated => " The node's real memory is an estimate.",
+            Some(_) => "",
+        };
+        text += &wrap(
+            &format!(
+                "On each node of {} it has {} with {} MiB and {limit}: FARSPAN_MEMORY={} ({}).{basis}",
+                group.nodes,
+                counted(packing.ranks, "rank"),
+                packing.granted_mib,
+                packing.farspan_memory,
+                Size(packing.farspan_memory)
+            ),
+            "",
+        );
+    }
+    let row = |group: &GroupFit| {
+        let name = format!("{} {}", if group.chosen { "*" } else { " " }, group.nodes);
+        match &group.outcome {
+            Outcome::Unfit(reason) => vec![name, reason.clone(), "0".into()],
+            Outcome::Fits(packing) => {
+                let stranded = [
+                    (packing.stranded_cpus > 0).then(|| counted(packing.stranded_cpus, "CPU")),
+                    packing.stranded_mib.filter(|&mib| mib > 0).map(|mib| format!("{mib} MiB")),
+                    (packing.stranded_gpus > 0).then(|| counted(packing.stranded_gpus, "GPU")),
+                ];
+                let stranded: Vec<_> = stranded.into_iter().flatten().collect();
+                vec![
+                    name,
+                    format!(
+                        "strands {}",
+                        if stranded.is_empty() { "nothing".into() } else { stranded.join(", ") }
+                    ),
+                    packing.jobs_per_node.to_string(),
+                    or_dash(packing.price_per_job_hour.map(|price| format!("{price:.4}"))),
+                ]
+            }
+        }
+    };
+    text + "\n"
+        + &table(
+            &["  Nodes", "Filled with such jobs", "Jobs a node", "Cost a job-hour"],
+            2,
+            fit.groups.iter().map(row),
+        )
+}
+
+pub fn replay(comparison: &Comparison) -> String {
+    let span = |seconds: f64| time::show(Duration::from_secs(seconds.round() as u64));
+    let measure =
+        |name: &str, value: &dyn Fn(&Run) -> Option<f64>, show: &dyn Fn(f64) -> String| {
+            let first = value(&comparison.runs[0]).filter(|&first| first > 0.0);
+            let cell = |(index, run): (usize, &Run)| {
+                let change = first.zip(value(run)).filter(|_| index > 0);
+                let change = change.map_or(String::new(), |(first, own)| {
+                    format!(" ({:+.1}%)", (own / first - 1.0) * 100.0)
+                });
+                or_dash(value(run).map(show)) + &change
+            };
+            [name.to_owned()]
+                .into_iter()
+                .chain(comparison.runs.iter().enumerate().map(cell))
+                .collect::<Vec<_>>()
+        };
+    let whole = |value: f64| format!("{value:.0}");
+    let rows = [
+        measure("Node-hours", &|run| Some(run.usage.node_hours), &|hours| format!("{hours:.1}")),
+        measure("Cost", &|run| run.usage.cost, &|cost| format!("{cost:.2}")),
+        measure("CPUs in use", &|run| Some(run.usage.cpu_use), &|share| {
+            format!("{:.1}%", share * 100.0)
+        }),
+        measure("Nodes started", &|run| Some(run.usage.boots as f64), &whole),
+        measure("Mean wait", &|run| Some(run.usage.wait.mean), &span),
+        measure("95% wait under", &|run| Some(run.usage.wait.p95 as f64), &span),
+        measure("Longest wait", &|run| Some(run.usage.wait.longest as f64), &span),
+        measure("Jobs refused", &|run| Some(run.refused_jobs as f64), &whole),
+    ];
+    let names: Vec<_> = comparison.runs.iter().map(|run| run.config.to_string_lossy()).collect();
+    let header: Vec<&str> = [""].into_iter().chain(names.iter().map(AsRef::as_ref)).collect();
+    let days = comparison.seconds as f64 / 86_400.0;
+    let mut text = format!(
+        "{} over {days:.1} days\n\n{}\n",
+        counted(comparison.jobs, "job"),
+        table(&header, 1, rows)
+    );
+
+    let mut say = |count: usize, what: &str| {
+        text.extend((count > 0).then(|| wrap(&format!("{}: {what}.", counted(count, "job")), "")))
+    };
+    say(comparison.refused_jobs, "refused by a configuration, and so left out of all totals");
+    say(comparison.unfinished_jobs, "never ran or not yet ended, and so left out");
+    for (run, name) in comparison.runs.iter().zip(&names) {
+        say(
+            run.moved_jobs,
+            &format!("sent to the default partition of {name}, which lacks their own"),
+        );
+    }
+    let mut groups = comparison.runs.iter().flat_map(|run| &run.usage.groups);
+    text.extend(groups.find(|group| group.cost.is_none()).map(|group| {
+        format!("Cost needs --catalog and --prices with the type of {}.\n", group.nodes)
+    }));
+    text + &wrap(comparison.caveat, "")
+}
+
+fn finding(finding: &Finding) -> String {
+    let severity = if finding.severity == Severity::Serious { "serious" } else { "warning" };
+    let (problem, fix) =
+        (format!("{}: {}", finding.subject, finding.problem), format!("Fix: {}", finding.fix));
+    format!(
+        "\n{}: {severity}: {}\n{}{}",
+        finding.at,
+        finding.kind,
+        wrap(&problem, "  "),
+        wrap(&fix, "  ")
+    )
+}
+
+fn real(memory: RealMemory) -> String {
+    format!("{}{}", if memory.estimated { "~" } else { "" }, memory.mib)
+}
+
+fn legend(mut sizes: impl Iterator<Item = RealMemory>) -> String {
+    let estimate = if sizes.any(|size| size.estimated) {
+        " ~ marks an estimate, not a measurement."
+    } else {
+        ""
+    };
+    format!("Memory is in MiB for each node.{estimate}\n")
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// Aligned columns; those after the first `words` hold figures and are set to the right.
+fn table(header: &[&str], words: usize, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let header = header.iter().map(|&name| name.to_owned()).collect();
+    let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+    };
+    let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(WIDTH)).collect();
+    let line = |row: &Vec<String>| {
+        let cell = |(column, (cell, &width))| {
+            if column < words { format!("{cell:width$}") } else { format!("{cell:>width$}") }
+        };
+        row.iter()
+            .zip(&widths)
+            .enumerate()
+            .map(cell)
+            .collect::<Vec<_>>()
+            .join("  ")
+            .trim_end()
+            .to_owned()
+            + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+fn wrap(text: &str, margin: &str) -> String {
+    let mut lines = vec![margin.to_owned()];
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.len() == margin.len() => line.push_str(word),
+            Some(line) if line.len() + word.len() < WIDTH => line.extend([" ", word]),
+            _ => lines.push(format!("{margin}{word}")),
+        }
+    }
+    lines.join("\n") + "\n"
+}

@@ -1,0 +1,387 @@
+//! Which nodes Slurm's `select/cons_tres` gives a job, without a topology plugin.
+//!
+//! Running nodes come before stopped ones, and lower weights first. Among equals Slurm looks at
+//! runs of usable nodes that are neighbours by name, takes the smallest run that suffices (else the
+//! largest), and within it the first nodes, or for a single node the tightest.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use fixedbitset::FixedBitSet;
+
+use crate::config::{Cluster, Memory, Partition};
+use crate::job::{Job, Share};
+
+/// The Slurm releases that differ in how they rank nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SlurmVersion {
+    /// Up to 22.05, stopped nodes rank alike whatever their `Weight`.
+    Until22_05,
+    /// From 23.02 to 24.11, a booting node ranks as a running one.
+    From23_02,
+    /// From 25.05, booting nodes rank between running and stopped ones.
+    #[default]
+    From25_05,
+}
+
+impl FromStr for SlurmVersion {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once('.').and_then(|(year, _)| year.parse().ok()) {
+            Some(14..=22_u32) => Ok(Self::Until22_05),
+            Some(23..=24) => Ok(Self::From23_02),
+            Some(25..=99) => Ok(Self::From25_05),
+            _ => Err("expected a Slurm version, such as 24.11".into()),
+        }
+    }
+}
+
+/// Neighbouring nodes of one group that are in the same partitions.
+struct Segment {
+    nodes: Range<usize>,
+    group: usize,
+    /// Stopped and free to start, counted from the segment's first node.
+    stopped: FixedBitSet,
+    /// Started, with a CPU and some memory to spare.
+    open: FixedBitSet,
+}
+
+/// Neighbouring nodes that each offer a job the same number of CPUs.
+#[derive(Clone, Copy)]
+struct Stretch {
+    first: usize,
+    count: u32,
+    cpus: u32,
+}
+
+/// Stretches that touch.
+struct Run {
+    stretches: Range<usize>,
+    nodes: u32,
+    cpus: i64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Power {
+    Running,
+    Booting,
+    Started,
+    Stopped,
+}
+
+/// What a job still lacks.
+struct Wanted {
+    nodes: u32,
+    /// Of a job that may spread over any number of nodes; otherwise enough nodes bring enough CPUs.
+    cpus: i64,
+}
+
+impl Wanted {
+    fn is_met(&self) -> bool {
+        self.nodes == 0 && self.cpus <= 0
+    }
+
+    /// Takes as much of `stretch` as is still wanted.
+    fn take(&mut self, stretch: &Stretch, chosen: &mut Vec<usize>) {
+        let for_cpus = (self.cpus.max(0) as u64).div_ceil(stretch.cpus.max(1).into());
+        let count = u64::from(stretch.count).min(for_cpus.max(self.nodes.into())) as u32;
+        chosen.extend(stretch.first..stretch.first + count as usize);
+        self.nodes = self.nodes.saturating_sub(count);
+        self.cpus -= i64::from(count) * i64::from(stretch.cpus);
+    }
+}
+
+/// A job, where it may run, and when.
+pub(crate) struct Query<'a> {
+    pub job: &'a Job,
+    /// For `--ntasks` without `--nodes`: so many tasks on any number of nodes. `job` is then one task.
+    pub spread: Option<u32>,
+    pub partition: usize,
+    /// Whether the job may use the segment with this index, whose group is the second argument.
+    pub permits: &'a dyn Fn(usize, usize) -> bool,
+    pub now: i64,
+}
+
+/// The state of every node, as far as selection depends on it.
+pub(crate) struct Nodes<'a> {
+    cluster: &'a Cluster,
+    version: SlurmVersion,
+    segments: Vec<Segment>,
+    segment_of: Vec<u32>,
+    /// Each partition's segments, by weight and then by name.
+    by_weight: Vec<Vec<usize>>,
+    free: Vec<Share>,
+    /// When each started node finishes booting.
+    ready_at: Vec<i64>,
+    stretches: Vec<Stretch>,
+    runs: Vec<Run>,
+}
+
+impl<'a> Nodes<'a> {
+    /// An empty cluster, in which only the nodes that are always on are running.
+    pub fn new(cluster: &'a Cluster, version: SlurmVersion) -> Self {
+        let nodes = &cluster.nodes;
+        let differs = |index: usize| {
+            (nodes[index - 1].group, nodes[index - 1].always_on)
+                != (nodes[index].group, nodes[index].always_on)
+        };
+        let mut cuts: Vec<_> =
+            (1..nodes.len()).filter(|&index| differs(index)).chain([0, nodes.len()]).collect();
+        for neighbours in cluster
+            .partitions
+            .iter()
+            .flat_map(|partition| partition.nodes.chunk_by(|a, b| a + 1 == *b))
+        {
+            cuts.extend([neighbours[0], neighbours[0] + neighbours.len()]);
+        }
+        cuts.sort_unstable();
+        cuts.dedup();
+        let segment = |ends: &[usize]| {
+            let none = FixedBitSet::with_capacity(ends[1] - ends[0]);
+            let mut all = none.clone();
+            all.insert_range(..);
+            let (open, stopped) = if nodes[ends[0]].always_on { (all, none) } else { (none, all) };
+            Segment { nodes: ends[0]..ends[1], group: nodes[ends[0]].group, stopped, open }
+        };
+        let segments: Vec<_> = cuts.windows(2).map(segment).collect();
+        let segment_of: Vec<u32> = (0..)
+            .zip(&segments)
+            .flat_map(|(index, each)| each.nodes.clone().map(move |_| index))
+            .collect();
+        let by_weight = |partition: &Partition| {
+            let mut members: Vec<_> =
+                partition.nodes.iter().map(|&node| segment_of[node] as usize).collect();
+            members.dedup();
+            members.sort_by_key(|&index| cluster.groups[segments[index].group].weight);
+            members
+        };
+        Self {
+            cluster,
+            version,
+            by_weight: cluster.partitions.iter().map(by_weight).collect(),
+            free: nodes.iter().map(|node| Share::all_of(&cluster.groups[node.group])).collect(),
+            ready_at: vec![i64::MIN; nodes.len()],
+            segments,
+            segment_of,
+            stretches: Vec::new(),
+            runs: Vec::new(),
+        }
+    }
+
+    pub fn segment_count(&self) -> usize {
+        self.segments.len()
+    }
+
+    /// The index and node count of each segment of `partition` whose empty nodes can hold `job`.
+    pub fn suitable(&self, job: &Job, partition: usize) -> impl Iterator<Item = (usize, usize)> {
+        let cluster = self.cluster;
+        let each = self.by_weight[partition].iter().map(|&index| (index, &self.segments[index]));
+        each.filter(move |(_, segment)| {
+            job.share(cluster, &cluster.partitions[partition], &cluster.groups[segment.group])
+                .is_ok()
+        })
+        .map(|(index, segment)| (index, segment.nodes.len()))
+    }
+
+    /// Puts the nodes that Slurm would choose in `chosen`; false if the job has to wait.
+    pub fn select(&mut self, query: &Query, chosen: &mut Vec<usize>) -> bool {
+        chosen.clear();
+        let job = query.job;
+        let mut wanted = Wanted {
+            nodes: job.nodes,
+            cpus: i64::from(query.spread.unwrap_or(0)) * i64::from(job.cpus_per_task),
+        };
+        let order: &[Power] = match self.version {
+            SlurmVersion::From25_05 => &[Power::Running, Power::Booting, Power::Stopped],
+            _ => &[Power::Started, Power::Stopped],
+        };
+        let (mut stretches, mut runs) =
+            (std::mem::take(&mut self.stretches), std::mem::take(&mut self.runs));
+        'search: for &power in order {
+            let weightless = power == Power::Stopped && self.version == SlurmVersion::Until22_05;
+            let weight = |&index: &usize| self.cluster.groups[self.segments[index].group].weight;
+            for tier in self.by_weight[query.partition]
+                .chunk_by(|a, b| weightless || weight(a) == weight(b))
+            {
+                stretches.clear();
+                for &index in tier {
+                    self.offer(query, index, power, &mut stretches);
+                }
+                if weightless {
+                    stretches.sort_unstable_by_key(|stretch| stretch.first);
+                }
+                if self.cluster.partitions[query.partition].least_loaded {
+                    self.take_least_loaded(&mut stretches, &mut wanted, chosen);
+                } else {
+                    take_best_runs(&stretches, &mut runs, &mut wanted, chosen);
+                }
+                if wanted.is_met() {
+                    break 'search;
+                }
+            }
+        }
+        (self.stretches, self.runs) = (stretches, runs);
+        wanted.is_met()
+    }
+
+    /// Appends the nodes of one segment that are in this `power` state and have room for the job.
+    fn offer(&self, query: &Query, index: usize, power: Power, stretches: &mut Vec<Stretch>) {
+        let (segment, job) = (&self.segments[index], query.job);
+        let candidates = if power == Power::Stopped { &segment.stopped } else { &segment.open };
+        if candidates.is_clear() || !(query.permits)(index, segment.group) {
+            return;
+        }
+        let (partition, group) =
+            (&self.cluster.partitions[query.partition], &self.cluster.groups[segment.group]);
+        let Ok(share) = job.share(self.cluster, partition, group) else { return };
+        let per_cpu = match job.memory_in(partition) {
+            Memory::PerCpu(mib) if self.cluster.counts_memory => Some(mib),
+            _ => None,
+        };
+        let capped = job.states_tasks_per_node || job.is_exclusive_in(partition);
+        let cpus_offered = |free: &Share| {
+            if capped {
+                return if job.is_exclusive_in(partition) {
+                    share.cpus
+                } else {
+                    job.cpus_per_node()
+                };
+            }
+            let affordable =
+                per_cpu.map_or(free.cpus, |mib| (free.mib / mib).min(free.cpus.into()) as u32);
+            let cpus = affordable - affordable % group.cpu_unit;
+            let by_gpus =
+                free.gpus.checked_div(job.gpus_per_node).filter(|_| query.spread.is_some());
+            (cpus / job.cpus_per_task).min(by_gpus.unwrap_or(u32::MAX)) * job.cpus_per_task
+        };
+        let base = segment.nodes.start;
+        if power == Power::Stopped {
+            let (cpus, mut first) = (cpus_offered(&Share::all_of(group)), 0);
+            for end in candidates.zeroes().chain([candidates.len()]) {
+                if end > first {
+                    stretches.push(Stretch {
+                        first: base + first,
+                        count: (end - first) as u32,
+                        cpus,
+                    });
+                }
+                first = end + 1;
+            }
+            return;
+        }
+        for node in candidates.ones().map(|offset| base + offset) {
+            let in_state = || {
+                power == Power::Started
+                    || (self.ready_at[node] > query.now) == (power == Power::Booting)
+            };
+            if self.free[node].covers(&share) && in_state() {
+                stretches.push(Stretch {
+                    first: node,
+                    count: 1,
+                    cpus: cpus_offered(&self.free[node]),
+                });
+            }
+        }
+    }
+
+    /// `LLN`: the nodes with the largest share of their CPUs free, the first of equals.
+    fn take_least_loaded(
+        &self,
+        stretches: &mut [Stretch],
+        wanted: &mut Wanted,
+        chosen: &mut Vec<usize>,
+    ) {
+        let load = |stretch: &Stretch| {
+            let all = self.cluster.groups[self.cluster.nodes[stretch.first].group].cpus;
+            f64::from(all) / f64::from(self.free[stretch.first].cpus)
+        };
+        stretches.sort_by(|a, b| load(a).total_cmp(&load(b)));
+        stretches.iter().for_each(|stretch| wanted.take(stretch, chosen));
+    }
+
+    pub fn is_stopped(&self, node: usize) -> bool {
+        let segment = &self.segments[self.segment_of[node] as usize];
+        segment.stopped[node - segment.nodes.start]
+    }
+
+    pub fn ready_at(&self, node: usize) -> i64 {
+        self.ready_at[node]
+    }
+
+    pub fn start(&mut self, node: usize, ready_at: i64) {
+        self.ready_at[node] = ready_at;
+        self.mark(node, false, true);
+    }
+
+    /// A node that is on its way down is neither `stopped` nor usable.
+    pub fn stop(&mut self, node: usize, stopped: bool) {
+        self.mark(node, stopped, false);
+    }
+
+    pub fn take(&mut self, node: usize, share: Share) {
+        let free = &mut self.free[node];
+        *free = Share {
+            cpus: free.cpus - share.cpus,
+            gpus: free.gpus - share.gpus,
+            mib: free.mib - share.mib,
+        };
+        let open = free.cpus > 0 && free.mib > 0;
+        self.mark(node, false, open);
+    }
+
+    pub fn release(&mut self, node: usize, share: Share) {
+        let free = &mut self.free[node];
+        *free = Share {
+            cpus: free.cpus + share.cpus,
+            gpus: free.gpus + share.gpus,
+            mib: free.mib + share.mib,
+        };
+        self.mark(node, false, true);
+    }
+
+    fn mark(&mut self, node: usize, stopped: bool, open: bool) {
+        let segment = &mut self.segments[self.segment_of[node] as usize];
+        segment.stopped.set(node - segment.nodes.start, stopped);
+        segment.open.set(node - segment.nodes.start, open);
+    }
+}
+
+/// Takes nodes of one rank until the job has enough or there are no more.
+fn take_best_runs(
+    stretches: &[Stretch],
+    runs: &mut Vec<Run>,
+    wanted: &mut Wanted,
+    chosen: &mut Vec<usize>,
+) {
+    runs.clear();
+    let mut start = 0;
+    for touching in stretches.chunk_by(|a, b| a.first + a.count as usize == b.first) {
+        let nodes = touching.iter().map(|stretch| stretch.count).sum();
+        let cpus =
+            touching.iter().map(|stretch| i64::from(stretch.count) * i64::from(stretch.cpus)).sum();
+        runs.push(Run { stretches: start..start + touching.len(), nodes, cpus });
+        start += touching.len();
+    }
+    let takes_all =
+        runs.iter().map(|run| run.nodes).sum::<u32>() <= wanted.nodes && wanted.cpus <= 0;
+    while !wanted.is_met() && !runs.is_empty() {
+        let suffices = |run: &Run| run.nodes >= wanted.nodes && run.cpus >= wanted.cpus;
+        // Not an ordering: as in Slurm, a larger run that falls short displaces one that suffices.
+        let displaces = |run: &Run, best: &Run| match suffices(run) {
+            true => !suffices(best) || run.cpus < best.cpus,
+            false => run.cpus > best.cpus,
+        };
+        let better = |best: usize, index: usize| {
+            if displaces(&runs[index], &runs[best]) { index } else { best }
+        };
+        let best = if takes_all { runs.len() - 1 } else { (1..runs.len()).fold(0, better) };
+        let mut members = &stretches[runs.remove(best).stretches];
+        if wanted.nodes <= 1 {
+            let enough = members.iter().filter(|stretch| i64::from(stretch.cpus) >= wanted.cpus);
+            members =
+                enough.min_by_key(|stretch| stretch.cpus).map_or(members, std::slice::from_ref);
+        }
+        members.iter().for_each(|stretch| wanted.take(stretch, chosen));
+    }
+}
