@@ -1,0 +1,94 @@
+//! Slurm's srun.
+
+use farspan_plan::{Plan, hostlist};
+
+use super::{Agents, Delivery, Identity, Start, Starter, identity_value};
+use crate::{Command, Error, Result, Surroundings};
+
+pub struct Srun {
+    pub program: String,
+}
+
+impl Srun {
+    /// A step that waits for no other, and has all of the job's CPUs and memory on its nodes.
+    /// `-c` is left out because it fails on an uneven allocation.
+    fn step(&self, site: &dyn Surroundings, agents: &Agents, tasks: usize) -> Result<Command> {
+        if agents.scheduler.is_none_or(|scheduler| scheduler.name() != "slurm") {
+            return Err(Error(
+                "srun starts processes only in a Slurm job; use --starter ssh or mpirun".into(),
+            ));
+        }
+        Ok(agents
+            .mend(site, Command::new(&self.program))
+            .option("ntasks", Some(tasks))
+            .args(["--overlap", "--whole", "--mem=0", "--export=ALL", "--input=none"])
+            // The caller's directory may be missing on a node, which is for its agent to say.
+            .args(["--chdir=/", "--job-name=farspan"]))
+    }
+}
+
+impl Starter for Srun {
+    fn describe(&self) -> String {
+        self.program.clone()
+    }
+
+    fn delivery(&self) -> Delivery {
+        Delivery::Variable
+    }
+
+    fn forwards_environment(&self) -> bool {
+        true
+    }
+
+    fn start(&self, site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>> {
+        let some = agents.hosts.len() < agents.allocation.nodes.len();
+        let command = self
+            .step(site, agents, agents.hosts.len())?
+            .option("nodes", Some(agents.hosts.len()))
+            .option("nodelist", some.then(|| hostlist::compress(agents.hosts)))
+            .args(["--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none"])
+            // A pool outlives the loss of a node or an agent.
+            .args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0"])
+            .args(agents.extra_args)
+            .args(agents.argv);
+        Ok(vec![Start { command, host: None }])
+    }
+
+    fn start_ranks(
+        &self,
+        site: &dyn Surroundings,
+        agents: &Agents,
+        plan: &Plan,
+    ) -> Result<Command> {
+        let hosts = plan
+            .nodes
+            .iter()
+            .flat_map(|node| node.ranks.iter().map(|_| format!("{}\n", node.share.name)));
+        let file = agents.directory.join("hosts");
+        let mut command = self
+            .step(site, agents, plan.size() as usize)?
+            .set("SLURM_HOSTFILE", file.display())
+            .args(["--distribution=arbitrary", "--overcommit", "--cpu-bind=none"])
+            .args(agents.extra_args)
+            .args(agents.argv);
+        command.files.push((file, hosts.collect::<String>().into_bytes()));
+        Ok(command)
+    }
+
+    fn rank_of(&self, identity: &Identity) -> Option<u32> {
+        identity_value(identity, "SLURM_PROCID")?.parse().ok()
+    }
+
+    fn explain(&self, said: &str) -> Option<String> {
+        let known = [
+            (
+                "step creation",
+                "Slurm has not let the step start; `squeue --steps` shows what holds the nodes",
+            ),
+            ("has expired", "the job has ended; leave its shell and ask for a new one"),
+            ("Invalid job id", "the job has ended; leave its shell, or unset SLURM_JOB_ID"),
+            ("execve()", "the farspan program must be at the same path on every node"),
+        ];
+        known.iter().find(|(sign, _)| said.contains(sign)).map(|(_, advice)| advice.to_string())
+    }
+}

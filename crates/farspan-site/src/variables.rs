@@ -1,0 +1,54 @@
+//! What the environment variables of schedulers, starters and MPI libraries are for.
+
+/// Variables by which an agent says where the starter put it. They are reported to the coordinator.
+pub const IDENTITY: &[&str] = &[
+    "SLURMD_NODENAME",
+    "SLURM_PROCID",
+    "OMPI_COMM_WORLD_RANK",
+    "PALS_RANKID",
+    "PMIX_RANK",
+    "PMI_RANK",
+];
+
+fn has_prefix(name: &[u8], prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+}
+
+/// Whether a caller's variable ties it to some other launch's process manager. Users' own
+/// settings, such as `OMPI_MCA_btl`, do not.
+pub fn is_inherited_wire_up(name: &[u8]) -> bool {
+    let wiring = [
+        "PMI_",
+        "PMIX_",
+        "SLURM_PMI",
+        "MPI_LOCAL",
+        "OMPI_COMM_WORLD_",
+        "OMPI_UNIVERSE_SIZE",
+        "OMPI_APP_CTX_",
+        "OMPI_MCA_ess",
+        "OMPI_MCA_orte_ess",
+        "OMPI_MCA_orte_hnp_uri",
+        "OMPI_MCA_orte_local_daemon_uri",
+        "PALS_",
+    ];
+    has_prefix(name, &wiring)
+        && !has_prefix(name, &["PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX"])
+}
+
+/// Whether a variable that a starter gave an agent is about the starter's own world of processes,
+/// of which the ranks are not members.
+pub fn is_starters_wire_up(name: &[u8]) -> bool {
+    let launchers =
+        ["OMPI_", "PRTE_", "PMIX_", "HYDRA_", "HYDI_", "I_MPI_", "MPIR_", "HFI_", "IPATH_"];
+    is_inherited_wire_up(name) || has_prefix(name, &launchers)
+}
+
+/// Whether a variable describes the node, so that its value there beats the caller's even under a
+/// starter that does not forward the environment.
+pub fn describes_node(name: &[u8]) -> bool {
+    let names =
+        ["TMPDIR", "XDG_RUNTIME_DIR", "KRB5CCNAME", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"];
+    names.iter().any(|known| known.as_bytes() == name)
+        || name.ends_with(b"_VISIBLE_DEVICES")
+        || has_prefix(name, &["SLINGSHOT_"])
+}
