@@ -160,10 +160,10 @@ fn pack(
         .fold(all.cpus / share.cpus, u32::min);
 
     let granted_mib = job.grant_mib(partition, group, share.cpus);
-    let limit_mib = group.allowed_percent.map(|_| group.limit_mib(granted_mib));
+    let limit = group.allowed_percent.map(|percent| Size((Size::mib(granted_mib).0 as f64 * percent / 100.0) as u64));
     let limits = Limits {
         grant: Some(Size::mib(granted_mib)),
-        cgroup: limit_mib.map(Size::mib),
+        cgroup: limit,
         physical: Size::mib(group.real.map_or(group.configured_mib, |real| real.mib)),
         configured: Some(Size::mib(group.configured_mib)),
     };
@@ -174,7 +174,7 @@ fn pack(
         stranded_mib: cluster.counts_memory.then(|| all.mib - u64::from(jobs) * share.mib),
         stranded_gpus: all.gpus - jobs * share.gpus,
         granted_mib,
-        limit_mib,
+        limit_mib: limit.map(Size::floor_mib),
         farspan_memory: per_rank(limits.budget(), job.tasks_per_node),
         real: group.real,
         price_per_job_hour: group.price.map(|price| price / f64::from(jobs)),

@@ -119,7 +119,7 @@ impl<'de> Visitor<'de> for Listing {
             match key.as_str() {
                 "InstanceTypes" => self.0.extend(entries.next_value::<Listing>()?.0),
                 "NextToken" | "ResponseMetadata" => {
-                    drop(entries.next_value::<serde::de::IgnoredAny>()?)
+                    entries.next_value::<serde::de::IgnoredAny>()?;
                 }
                 _ => self
                     .0
