@@ -138,6 +138,7 @@ fn job(request: &Request) -> Result<Job> {
         gpus_per_node: shape.gpus_per_rank.unwrap_or(0).saturating_mul(tasks_per_node),
         memory,
         exclusive: request.exclusive,
+        states_nodes: shape.node_count().is_some(),
         states_tasks_per_node: shape
             .busiest_node()
             .and(shape.ranks.or(shape.ranks_per_node))
@@ -159,8 +160,10 @@ fn pack(
         .flatten()
         .fold(all.cpus / share.cpus, u32::min);
 
-    let granted_mib = job.grant_mib(partition, group, share.cpus);
-    let limit = group.allowed_percent.map(|percent| Size((Size::mib(granted_mib).0 as f64 * percent / 100.0) as u64));
+    let granted_mib = job.grant_mib(cluster, partition, group, share.cpus);
+    let limit = group
+        .allowed_percent
+        .map(|percent| Size((Size::mib(granted_mib).0 as f64 * percent / 100.0) as u64));
     let limits = Limits {
         grant: Some(Size::mib(granted_mib)),
         cgroup: limit,

@@ -12,7 +12,8 @@ pub(crate) struct Job {
     /// `None` for the partition's default.
     pub memory: Option<Memory>,
     pub exclusive: bool,
-    /// With `--ntasks-per-node`, Slurm sees no difference between a node that just fits and a roomy one.
+    /// Whether `--nodes` and `--ntasks-per-node` were given, which changes how Slurm compares nodes.
+    pub states_nodes: bool,
     pub states_tasks_per_node: bool,
 }
 
@@ -58,7 +59,18 @@ impl Job {
     }
 
     /// The memory that the job is granted along with `cpus`.
-    pub fn grant_mib(&self, partition: &Partition, group: &Group, cpus: u32) -> u64 {
+    pub fn grant_mib(
+        &self,
+        cluster: &Cluster,
+        partition: &Partition,
+        group: &Group,
+        cpus: u32,
+    ) -> u64 {
+        let cpus = if cluster.counts_cores || self.is_exclusive_in(partition) {
+            cpus
+        } else {
+            cpus.min(self.cpus_per_node())
+        };
         match self.memory_in(partition) {
             Memory::All => group.schedulable_mib(),
             Memory::PerNode(mib) => mib,
@@ -87,7 +99,8 @@ impl Job {
             ),
         };
         // Uncounted memory is still compared, as stated, with the node's.
-        let mib = self.grant_mib(partition, group, if cluster.counts_memory { cpus } else { 1 });
+        let mib =
+            self.grant_mib(cluster, partition, group, if cluster.counts_memory { cpus } else { 1 });
         if mib > if cluster.counts_memory { group.schedulable_mib() } else { group.configured_mib }
         {
             return Err(Shortfall::Memory(mib));

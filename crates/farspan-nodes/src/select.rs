@@ -9,19 +9,20 @@ use std::str::FromStr;
 
 use fixedbitset::FixedBitSet;
 
-use crate::config::{Cluster, Memory, Partition};
+use crate::config::{Cluster, Group, Memory, Partition};
 use crate::job::{Job, Share};
 
 /// The Slurm releases that differ in how they rank nodes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SlurmVersion {
-    /// Up to 22.05, stopped nodes rank alike whatever their `Weight`.
+    /// Up to 22.05, stopped nodes ignore `Weight`, and groups with no started node come first.
     Until22_05,
     /// From 23.02 to 24.11, a booting node ranks as a running one.
     From23_02,
     /// From 25.05, booting nodes rank between running and stopped ones.
-    #[default]
     From25_05,
+    /// From 26.05, a job limited to one node takes the first that has room, not the tightest.
+    From26_05,
 }
 
 impl FromStr for SlurmVersion {
@@ -31,7 +32,8 @@ impl FromStr for SlurmVersion {
         match text.split_once('.').and_then(|(year, _)| year.parse().ok()) {
             Some(14..=22_u32) => Ok(Self::Until22_05),
             Some(23..=24) => Ok(Self::From23_02),
-            Some(25..=99) => Ok(Self::From25_05),
+            Some(25) => Ok(Self::From25_05),
+            Some(26..=99) => Ok(Self::From26_05),
             _ => Err("expected a Slurm version, such as 24.11".into()),
         }
     }
@@ -41,6 +43,8 @@ impl FromStr for SlurmVersion {
 struct Segment {
     nodes: Range<usize>,
     group: usize,
+    /// How many are running or booting.
+    started: usize,
     /// Stopped and free to start, counted from the segment's first node.
     stopped: FixedBitSet,
     /// Started, with a CPU and some memory to spare.
@@ -66,8 +70,13 @@ struct Run {
 enum Power {
     Running,
     Booting,
+    /// Running or booting.
     Started,
     Stopped,
+    /// Stopped, like all of its group in the partition.
+    AllStopped,
+    /// Stopped, unlike some of its group in the partition.
+    SomeStopped,
 }
 
 /// What a job still lacks.
@@ -142,7 +151,8 @@ impl<'a> Nodes<'a> {
             let mut all = none.clone();
             all.insert_range(..);
             let (open, stopped) = if nodes[ends[0]].always_on { (all, none) } else { (none, all) };
-            Segment { nodes: ends[0]..ends[1], group: nodes[ends[0]].group, stopped, open }
+            let started = open.count_ones(..);
+            Segment { nodes: ends[0]..ends[1], group: nodes[ends[0]].group, started, stopped, open }
         };
         let segments: Vec<_> = cuts.windows(2).map(segment).collect();
         let segment_of: Vec<u32> = (0..)
@@ -193,13 +203,16 @@ impl<'a> Nodes<'a> {
             cpus: i64::from(query.spread.unwrap_or(0)) * i64::from(job.cpus_per_task),
         };
         let order: &[Power] = match self.version {
-            SlurmVersion::From25_05 => &[Power::Running, Power::Booting, Power::Stopped],
-            _ => &[Power::Started, Power::Stopped],
+            SlurmVersion::From25_05 | SlurmVersion::From26_05 => {
+                &[Power::Running, Power::Booting, Power::Stopped]
+            }
+            SlurmVersion::From23_02 => &[Power::Started, Power::Stopped],
+            SlurmVersion::Until22_05 => &[Power::Started, Power::AllStopped, Power::SomeStopped],
         };
         let (mut stretches, mut runs) =
             (std::mem::take(&mut self.stretches), std::mem::take(&mut self.runs));
         'search: for &power in order {
-            let weightless = power == Power::Stopped && self.version == SlurmVersion::Until22_05;
+            let weightless = matches!(power, Power::AllStopped | Power::SomeStopped);
             let weight = |&index: &usize| self.cluster.groups[self.segments[index].group].weight;
             for tier in self.by_weight[query.partition]
                 .chunk_by(|a, b| weightless || weight(a) == weight(b))
@@ -211,7 +224,9 @@ impl<'a> Nodes<'a> {
                 if weightless {
                     stretches.sort_unstable_by_key(|stretch| stretch.first);
                 }
-                if self.cluster.partitions[query.partition].least_loaded {
+                if self.version == SlurmVersion::From26_05 && job.nodes == 1 && job.states_nodes {
+                    stretches.iter().take(1).for_each(|first| wanted.take(first, chosen));
+                } else if self.cluster.partitions[query.partition].least_loaded {
                     self.take_least_loaded(&mut stretches, &mut wanted, chosen);
                 } else {
                     take_best_runs(&stretches, &mut runs, &mut wanted, chosen);
@@ -228,35 +243,23 @@ impl<'a> Nodes<'a> {
     /// Appends the nodes of one segment that are in this `power` state and have room for the job.
     fn offer(&self, query: &Query, index: usize, power: Power, stretches: &mut Vec<Stretch>) {
         let (segment, job) = (&self.segments[index], query.job);
-        let candidates = if power == Power::Stopped { &segment.stopped } else { &segment.open };
+        let stopped = matches!(power, Power::Stopped | Power::AllStopped | Power::SomeStopped);
+        let candidates = if stopped { &segment.stopped } else { &segment.open };
         if candidates.is_clear() || !(query.permits)(index, segment.group) {
             return;
         }
         let (partition, group) =
             (&self.cluster.partitions[query.partition], &self.cluster.groups[segment.group]);
         let Ok(share) = job.share(self.cluster, partition, group) else { return };
-        let per_cpu = match job.memory_in(partition) {
-            Memory::PerCpu(mib) if self.cluster.counts_memory => Some(mib),
-            _ => None,
-        };
-        let capped = job.states_tasks_per_node || job.is_exclusive_in(partition);
-        let cpus_offered = |free: &Share| {
-            if capped {
-                return if job.is_exclusive_in(partition) {
-                    share.cpus
-                } else {
-                    job.cpus_per_node()
-                };
-            }
-            let affordable =
-                per_cpu.map_or(free.cpus, |mib| (free.mib / mib).min(free.cpus.into()) as u32);
-            let cpus = affordable - affordable % group.cpu_unit;
-            let by_gpus =
-                free.gpus.checked_div(job.gpus_per_node).filter(|_| query.spread.is_some());
-            (cpus / job.cpus_per_task).min(by_gpus.unwrap_or(u32::MAX)) * job.cpus_per_task
-        };
+        let cpus_offered = self.measure(query, group);
         let base = segment.nodes.start;
-        if power == Power::Stopped {
+        if stopped {
+            let mut siblings =
+                self.by_weight[query.partition].iter().map(|&other| &self.segments[other]);
+            let touched = |other: &Segment| other.group == segment.group && other.started > 0;
+            if power != Power::Stopped && siblings.any(touched) != (power == Power::SomeStopped) {
+                return;
+            }
             let (cpus, mut first) = (cpus_offered(&Share::all_of(group)), 0);
             for end in candidates.zeroes().chain([candidates.len()]) {
                 if end > first {
@@ -282,6 +285,41 @@ impl<'a> Nodes<'a> {
                     cpus: cpus_offered(&self.free[node]),
                 });
             }
+        }
+    }
+
+    /// How many CPUs Slurm credits a node with when it compares nodes that all have room for the job.
+    fn measure(&self, query: &Query, group: &Group) -> impl Fn(&Share) -> u32 {
+        let (job, partition) = (query.job, &self.cluster.partitions[query.partition]);
+        let per_cpu = match job.memory_in(partition) {
+            Memory::PerCpu(mib) if self.cluster.counts_memory => Some(mib),
+            _ => None,
+        };
+        let recent = self.version != SlurmVersion::Until22_05;
+        let (exclusive, has_gpus) = (job.is_exclusive_in(partition), job.gpus_per_node > 0);
+        let most_tasks = match query.spread {
+            Some(_) => None,
+            None if has_gpus => {
+                (job.states_tasks_per_node || job.nodes == 1).then_some(job.tasks_per_node)
+            }
+            None => {
+                (recent && job.states_tasks_per_node && !exclusive).then_some(job.tasks_per_node)
+            }
+        };
+        let gpus_per_task = query.spread.map_or(0, |_| job.gpus_per_node);
+        let whole_tasks = per_cpu.is_some() || (recent && !has_gpus);
+        let step = if self.cluster.counts_cores { group.cpu_unit } else { 1 };
+        let per_task = job.cpus_per_task;
+        move |free| {
+            let mut cpus = free.cpus;
+            if let Some(mib) = per_cpu.filter(|mib| mib * u64::from(cpus) > free.mib) {
+                cpus = (free.mib / mib) as u32 / step * step;
+            }
+            if whole_tasks {
+                cpus -= cpus % per_task;
+            }
+            let tasks = most_tasks.or(free.gpus.checked_div(gpus_per_task));
+            tasks.map_or(cpus, |tasks| cpus.min(tasks.saturating_mul(per_task)))
         }
     }
 
@@ -311,12 +349,18 @@ impl<'a> Nodes<'a> {
 
     pub fn start(&mut self, node: usize, ready_at: i64) {
         self.ready_at[node] = ready_at;
+        self.segments[self.segment_of[node] as usize].started += 1;
         self.mark(node, false, true);
     }
 
-    /// A node that is on its way down is neither `stopped` nor usable.
-    pub fn stop(&mut self, node: usize, stopped: bool) {
-        self.mark(node, stopped, false);
+    /// A node on its way down can be neither used nor started.
+    pub fn begin_stop(&mut self, node: usize) {
+        self.segments[self.segment_of[node] as usize].started -= 1;
+        self.mark(node, false, false);
+    }
+
+    pub fn finish_stop(&mut self, node: usize) {
+        self.mark(node, true, false);
     }
 
     pub fn take(&mut self, node: usize, share: Share) {

@@ -132,7 +132,7 @@ struct ReplayArgs {
 #[derive(Debug, Args)]
 struct Release {
     /// The Slurm release whose choice of nodes to follow
-    #[arg(long, value_name = "VERSION", default_value = "25.05")]
+    #[arg(long, value_name = "VERSION", default_value = "25.11")]
     slurm: SlurmVersion,
 }
 

@@ -71,6 +71,7 @@ pub(super) fn interpret(path: &Path, conf: Conf, cgroup: Conf) -> Result<Cluster
     Ok(Cluster {
         path: path.to_owned(),
         counts_memory: selection.contains("memory"),
+        counts_cores: !selection.contains("cr_cpu"),
         register_percent: register_percent(&conf)?,
         stop_seconds: conf.get("SuspendTimeout").map_or(Ok(30), seconds)?.max(0),
         conf,

@@ -113,6 +113,8 @@ pub struct Cluster {
     pub(crate) partitions: Vec<Partition>,
     /// Whether Slurm subtracts each job's memory from its node's.
     pub(crate) counts_memory: bool,
+    /// Whether a job is charged memory for all threads of its cores, or only for those it asked for.
+    pub(crate) counts_cores: bool,
     /// `node_reg_mem_percent`, if set.
     pub(crate) register_percent: Option<f64>,
     /// `SuspendTimeout`: how long a stopping node is unavailable.

@@ -134,7 +134,7 @@ impl Engine<'_> {
             match event {
                 Event::JobEnds(job) => self.end(job as usize, now),
                 Event::IdleTimeIsUp(node) => self.stop_if_idle(node as usize, now),
-                Event::NodeHasStopped(node) => self.nodes.stop(node as usize, true),
+                Event::NodeHasStopped(node) => self.nodes.finish_stop(node as usize),
             }
             freed |= !matches!(event, Event::IdleTimeIsUp(_));
             // Jobs that end together free their nodes together, before any of them is stopped.
@@ -236,7 +236,7 @@ impl Engine<'_> {
             self.history
                 .sessions
                 .extend(state.paid_since.take().map(|since| (node, since, Some(now))));
-            self.nodes.stop(node, false);
+            self.nodes.begin_stop(node);
             self.events.push(Reverse((
                 now + self.cluster.stop_seconds,
                 Event::NodeHasStopped(node as u32),

@@ -253,6 +253,7 @@ impl<'a> Router<'a> {
                 Requested::Total(mib) => Some(Memory::PerNode(mib.div_ceil(nodes.into()))),
             },
             exclusive: false,
+            states_nodes: true,
             states_tasks_per_node: nodes > 1,
         };
         // Without a node count, memory per CPU can force a split too.

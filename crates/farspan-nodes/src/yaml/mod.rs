@@ -159,7 +159,13 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), saphyr_parser::ScanError>>
         within_flow: bool,
         depth: usize,
     ) -> Result<Yaml> {
-        let (line, bytes) = (span.start.line(), self.bytes(span));
+        let (line, mut bytes) = (span.start.line(), self.bytes(span));
+        // An anchor or a tag must outlive an edit of the value after it.
+        let mut content = &self.source.text[bytes.clone()];
+        while content.starts_with(['&', '!']) {
+            content = content.trim_start_matches(|c: char| !c.is_whitespace()).trim_start();
+        }
+        bytes.start = bytes.end - content.len();
         let at = self.source.at(line);
         let placed = |node: Yaml| Yaml { line, span: bytes.clone(), flow: within_flow, ..node };
         let (anchor, node) = match event {
@@ -174,7 +180,7 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), saphyr_parser::ScanError>>
                 (anchor, placed(Yaml::new(Value::Scalar(text.into(), style == ScalarStyle::Plain))))
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) if depth < DEEPEST => {
-                let flow = within_flow || self.source.text[bytes.clone()].starts_with(['{', '[']);
+                let flow = within_flow || self.source.text[bytes.start..].starts_with(['{', '[']);
                 let (children, end) = self.children(flow, depth + 1)?;
                 let size = 1 + children.iter().map(|child| child.size).sum::<usize>();
                 if size > MOST_NODES {
@@ -209,8 +215,9 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), saphyr_parser::ScanError>>
             let (event, span) = self.next()?;
             if matches!(event, Event::SequenceEnd | Event::MappingEnd) {
                 let start = self.bytes(span).start;
-                let bracket = self.source.text[start..].starts_with(['}', ']']);
-                return Ok((children, start + usize::from(bracket)));
+                // The event may point at a trailing comma instead.
+                let bracket = flow.then(|| self.source.text[start..].find(['}', ']'])).flatten();
+                return Ok((children, bracket.map_or(start, |at| start + at + 1)));
             }
             let mut child = self.node(event, span, flow, depth)?;
             // An omitted value has no text of its own; it sits just after the key's colon.
