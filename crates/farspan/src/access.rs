@@ -1,0 +1,194 @@
+//! The loads, stores and atomics by which this process touches memory that others may be touching.
+//!
+//! An aligned word is moved as one relaxed atomic. Anything else is a plain copy, which is never turned
+//! into a reference: a race can tear the bytes, and every user of this module tolerates any bytes.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU32, AtomicU64, fence};
+
+use farspan_fabric::{Atomic, AtomicOp, AtomicType};
+
+/// Copies from private memory to shared memory, after this thread's earlier accesses.
+///
+/// # Safety
+/// Both must be valid for `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn write(shared: *mut u8, from: *const u8, len: usize) {
+    fence(Release);
+    // SAFETY: the caller vouches for the ranges, and the alignment is checked.
+    unsafe {
+        match len {
+            8 if shared.cast::<u64>().is_aligned() => {
+                AtomicU64::from_ptr(shared.cast())
+                    .store(from.cast::<u64>().read_unaligned(), Relaxed);
+            }
+            4 if shared.cast::<u32>().is_aligned() => {
+                AtomicU32::from_ptr(shared.cast())
+                    .store(from.cast::<u32>().read_unaligned(), Relaxed);
+            }
+            _ => shared.copy_from(from, len),
+        }
+    }
+}
+
+/// Copies from shared memory to private memory, with no ordering.
+///
+/// # Safety
+/// Both must be valid for `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn read_unordered(to: *mut u8, shared: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for the ranges, and the alignment is checked.
+    unsafe {
+        match len {
+            8 if shared.cast::<u64>().is_aligned() => {
+                to.cast::<u64>().write_unaligned(AtomicU64::from_ptr(shared.cast()).load(Relaxed));
+            }
+            4 if shared.cast::<u32>().is_aligned() => {
+                to.cast::<u32>().write_unaligned(AtomicU32::from_ptr(shared.cast()).load(Relaxed));
+            }
+            _ => to.copy_from(shared, len),
+        }
+    }
+}
+
+/// The same, before this thread's later accesses.
+///
+/// # Safety
+/// Both must be valid for `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn read(to: *mut u8, shared: *mut u8, len: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe { read_unordered(to, shared, len) };
+    fence(Acquire);
+}
+
+/// Copies the elements of `size` bytes at `indices` from `shared`, one after another.
+///
+/// # Safety
+/// Every element must be valid, and `to` must have room for them all.
+pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
+    let at = |index: &[u8; 4], size: usize| {
+        shared.wrapping_add(u32::from_ne_bytes(*index) as usize * size)
+    };
+    let each = |size: usize| {
+        for (place, index) in indices.iter().enumerate() {
+            if let Some(later) = indices.get(place + LOOKAHEAD) {
+                prefetch(at(later, size));
+            }
+            // SAFETY: passed on to the caller.
+            unsafe { read_unordered(to.add(place * size), at(index, size), size) };
+        }
+    };
+    // The common size gets a loop of its own.
+    if size == 8 {
+        each(8)
+    } else {
+        each(size)
+    }
+    fence(Acquire);
+}
+
+/// How many elements ahead a loop over random indices prefetches.
+pub(crate) const LOOKAHEAD: usize = 48;
+
+/// Starts loading a cache line. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// A copy between private buffers that avoids a call for one word.
+///
+/// # Safety
+/// `to` must be valid for as many bytes, and not overlap them.
+#[inline(always)]
+pub(crate) unsafe fn copy_private(to: *mut u8, bytes: &[u8]) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match bytes.as_chunks::<8>() {
+            (&[word], []) => to.cast::<[u8; 8]>().write(word),
+            _ => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+        }
+    }
+}
+
+/// Writes what [`apply`] returned as a value of its type.
+///
+/// # Safety
+/// `to` must be valid for the type; it need not be aligned.
+#[inline(always)]
+pub(crate) unsafe fn store_bits(to: *mut u8, kind: AtomicType, bits: u64) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if kind.size() == 4 {
+            to.cast::<u32>().write_unaligned(bits as u32)
+        } else {
+            to.cast::<u64>().write_unaligned(bits)
+        }
+    }
+}
+
+/// Does an atomic operation with this CPU, and returns the bits that it found.
+///
+/// # Safety
+/// `shared` must be valid and aligned for the type.
+#[inline(always)]
+pub(crate) unsafe fn apply(
+    shared: *mut u8,
+    Atomic { kind, op, operand, comparand }: Atomic,
+) -> u64 {
+    macro_rules! of_width {
+        ($bits:ty, $unsigned:ty, $signed:ty, $float:ty) => {{
+            // SAFETY: passed on to the caller.
+            let (cell, signed) = unsafe {
+                (<$unsigned>::from_ptr(shared.cast()), <$signed>::from_ptr(shared.cast()))
+            };
+            let (operand, is_signed) =
+                (operand as $bits, matches!(kind, AtomicType::I32 | AtomicType::I64));
+            let either = |outcome: Result<$bits, $bits>| outcome.unwrap_or_else(|found| found);
+            let as_float = |change: fn($float, $float) -> $float| {
+                let next = |bits| {
+                    Some(change(<$float>::from_bits(bits), <$float>::from_bits(operand)).to_bits())
+                };
+                either(cell.fetch_update(SeqCst, SeqCst, next))
+            };
+            u64::from(match op {
+                AtomicOp::Load => cell.load(SeqCst),
+                AtomicOp::Swap => cell.swap(operand, SeqCst),
+                AtomicOp::CompareExchange => {
+                    either(cell.compare_exchange(comparand as $bits, operand, SeqCst, SeqCst))
+                }
+                AtomicOp::Add if kind.is_float() => as_float(|old, new| old + new),
+                AtomicOp::Min if kind.is_float() => {
+                    as_float(|old, new| if new < old { new } else { old })
+                }
+                AtomicOp::Max if kind.is_float() => {
+                    as_float(|old, new| if new > old { new } else { old })
+                }
+                AtomicOp::Min if is_signed => {
+                    signed.fetch_min(operand.cast_signed(), SeqCst).cast_unsigned()
+                }
+                AtomicOp::Max if is_signed => {
+                    signed.fetch_max(operand.cast_signed(), SeqCst).cast_unsigned()
+                }
+                AtomicOp::Add => cell.fetch_add(operand, SeqCst),
+                AtomicOp::Min => cell.fetch_min(operand, SeqCst),
+                AtomicOp::Max => cell.fetch_max(operand, SeqCst),
+                AtomicOp::And => cell.fetch_and(operand, SeqCst),
+                AtomicOp::Or => cell.fetch_or(operand, SeqCst),
+                AtomicOp::Xor => cell.fetch_xor(operand, SeqCst),
+            })
+        }};
+    }
+    if kind.size() == 4 {
+        of_width!(u32, AtomicU32, AtomicI32, f32)
+    } else {
+        of_width!(u64, AtomicU64, AtomicI64, f64)
+    }
+}

@@ -1,0 +1,214 @@
+//! Which member owns which index.
+
+use std::iter::StepBy;
+use std::ops::Range;
+
+/// An array's length, and how its indices are dealt to the members of a team.
+///
+/// ```
+/// use farspan::{Block, Cyclic, DistArray, Rows};
+///
+/// farspan::run_spmd(|team| {
+///     for layout in [Block(12), Cyclic(12), Rows(3, 4)] {
+///         let array = DistArray::<u8>::zeroed(team, layout)?;
+///         assert!(array.len() == 12 && array.local_indices().all(|i| array.owner(i) == team.rank()));
+///     }
+///     Ok(())
+/// })?;
+/// # farspan::Result::Ok(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// Each member has one run of `len / members` indices, rounded up; the last ones may have fewer.
+    Block(usize),
+    /// Index `i` is on member `i % members`.
+    Cyclic(usize),
+    /// A row-major matrix of this many rows and columns, in blocks of whole rows.
+    Rows(usize, usize),
+}
+
+/// Division by a number that is known in advance, as a multiplication. Exact for dividends below 2^63.
+#[derive(Clone, Copy)]
+struct Divisor {
+    value: usize,
+    reciprocal: u64,
+    shift: u32,
+}
+
+impl Divisor {
+    fn new(value: usize) -> Divisor {
+        let shift = value.next_power_of_two().ilog2();
+        Divisor { value, reciprocal: (1u128 << (63 + shift)).div_ceil(value as u128) as u64, shift }
+    }
+
+    #[inline(always)]
+    fn divide(self, dividend: usize) -> (usize, usize) {
+        let quotient = ((u128::from(2 * dividend as u64) * u128::from(self.reciprocal)) >> 64)
+            as usize
+            >> self.shift;
+        (quotient, dividend - quotient * self.value)
+    }
+}
+
+/// A layout on a team of a known size.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement {
+    pub len: usize,
+    pub members: usize,
+    pub cyclic: bool,
+    /// The number of members if cyclic, else the length of a block.
+    divisor: Divisor,
+}
+
+/// The elements of a strided range that one member owns.
+#[derive(Debug)]
+pub(crate) struct Piece {
+    pub rank: usize,
+    /// The first one's place in the member's part, and the step there.
+    pub offset: usize,
+    pub stride: usize,
+    /// The first one's place in the range, and the step there.
+    pub first: usize,
+    pub step: usize,
+    pub count: usize,
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+impl Placement {
+    /// A length that no machine could hold is cut down to one that the budget refuses just the same.
+    pub fn new(layout: Layout, members: usize) -> Placement {
+        let (len, cyclic, divisor) = match layout {
+            Layout::Block(len) => (len, false, len.div_ceil(members)),
+            Layout::Cyclic(len) => (len, true, members),
+            Layout::Rows(rows, columns) => (
+                rows.saturating_mul(columns),
+                false,
+                rows.div_ceil(members).saturating_mul(columns),
+            ),
+        };
+        Placement {
+            len: len.min(1 << 62),
+            members,
+            cyclic,
+            divisor: Divisor::new(divisor.clamp(1, 1 << 62)),
+        }
+    }
+
+    /// What members must agree on.
+    pub fn digest(&self) -> u64 {
+        crate::team::mix(self.len as u64, 2 * self.divisor.value as u64 + u64::from(self.cyclic))
+    }
+
+    /// The owner of an index, and its place in the owner's part.
+    #[inline(always)]
+    #[track_caller]
+    pub fn locate(&self, index: usize) -> (usize, usize) {
+        if index >= self.len {
+            out_of_range(index, self.len);
+        }
+        let (quotient, remainder) = self.divisor.divide(index);
+        if self.cyclic { (remainder, quotient) } else { (quotient, remainder) }
+    }
+
+    /// The indices that a member owns, in the order of its part.
+    pub fn indices(&self, rank: usize) -> StepBy<Range<usize>> {
+        let block = |rank: usize| self.divisor.value.saturating_mul(rank).min(self.len);
+        if self.cyclic {
+            (rank.min(self.len)..self.len).step_by(self.members)
+        } else {
+            (block(rank)..block(rank + 1)).step_by(1)
+        }
+    }
+
+    /// Cuts `count` indices, from `start` in steps of `stride`, by owner.
+    #[track_caller]
+    pub fn pieces(&self, start: usize, stride: usize, count: usize) -> impl Iterator<Item = Piece> {
+        assert!(stride > 0, "a stride must be at least 1");
+        if let Some(steps) = count.checked_sub(1) {
+            self.locate(start.saturating_add(steps.saturating_mul(stride)));
+        }
+        let stride = if count > 1 { stride } else { 1 };
+        let period = self.members / gcd(stride, self.members);
+        let mut first = 0;
+        std::iter::from_fn(move || {
+            if first >= count || (self.cyclic && first >= period) {
+                return None;
+            }
+            let (rank, offset) = self.locate(start + first * stride);
+            let piece = if self.cyclic {
+                let stride = stride / (self.members / period);
+                Piece {
+                    rank,
+                    offset,
+                    stride,
+                    first,
+                    step: period,
+                    count: (count - first).div_ceil(period),
+                }
+            } else {
+                let count = (count - first).min((self.divisor.value - offset).div_ceil(stride));
+                Piece { rank, offset, stride, first, step: 1, count }
+            };
+            first += if self.cyclic { 1 } else { piece.count };
+            Some(piece)
+        })
+    }
+}
+
+#[cold]
+#[track_caller]
+fn out_of_range(index: usize, len: usize) -> ! {
+    panic!("index {index} is outside an array of {len} elements")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn division_is_exact() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..20_000 {
+            let value = (rng.usize(..=1 << 62) >> rng.u32(..63)).max(1);
+            let multiple = (rng.usize(..1 << 62) >> rng.u32(..62)) / value * value;
+            for dividend in
+                [multiple, multiple.saturating_sub(1), multiple + value - 1, isize::MAX as usize]
+            {
+                assert_eq!(
+                    Divisor::new(value).divide(dividend),
+                    (dividend / value, dividend % value)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn pieces_cover_a_strided_range_once() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        for _ in 0..3000 {
+            let (rows, columns) = (rng.usize(1..12), rng.usize(1..12));
+            let (len, stride) = (rows * columns, rng.usize(1..14));
+            let layout = rng
+                .choice([Layout::Block(len), Layout::Cyclic(len), Layout::Rows(rows, columns)])
+                .unwrap();
+            let (placement, start) = (Placement::new(layout, rng.usize(1..10)), rng.usize(..len));
+            let mut found = vec![None; rng.usize(..=(len - start).div_ceil(stride))];
+            for piece in placement.pieces(start, stride, found.len()) {
+                for k in 0..piece.count {
+                    let index = placement.indices(piece.rank).nth(piece.offset + k * piece.stride);
+                    assert!(
+                        std::mem::replace(&mut found[piece.first + k * piece.step], index)
+                            .is_none()
+                    );
+                }
+            }
+            assert!(
+                found.iter().enumerate().all(|(k, &index)| index == Some(start + k * stride)),
+                "{layout:?}"
+            );
+        }
+    }
+}

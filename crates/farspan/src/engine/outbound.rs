@@ -1,0 +1,287 @@
+//! Packing records into packets, one open packet for each locale, and handing packets to a transport.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+
+use super::record::{Kind, Topic, WORD, header};
+use super::{Engine, SlotId, Then};
+use crate::job;
+use crate::transport::PACKET;
+
+/// The bytes of a packet that records may fill. The rest is for a closing `Sync`.
+pub(super) const ROOM: usize = PACKET - WORD;
+const ENVELOPE: usize = 4 * WORD;
+/// The longest message that travels in one packet.
+pub(crate) const MAX_INLINE: usize = ROOM - ENVELOPE;
+/// Between nodes, a longer message than this is read by its receiver.
+const MAX_STREAM: usize = 128 << 10;
+/// Unordered operations pause while this many full packets are unacknowledged.
+const WINDOW: usize = 32;
+/// With this many packets open, all are sent, so memory does not grow with the number of locales.
+const MAX_OPEN: usize = 128;
+
+/// A message's topic, and three words whose meaning depends on it.
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope(pub Topic, pub [u64; 3]);
+
+enum Sealed {
+    Packet(Vec<u8>),
+    /// A long message's bytes, and how many have gone.
+    Stream(Vec<u8>, usize),
+}
+
+#[derive(Default)]
+pub(super) struct Peer {
+    pub open: Vec<u8>,
+    /// What `open` may still take. A request counts as its answer if that is longer.
+    room: usize,
+    sealed: VecDeque<Sealed>,
+    /// Whether it is in `Outboxes::waiting`.
+    waiting: bool,
+    /// Whether anything waiting is more than a letter.
+    urgent: bool,
+    /// Whether unordered operations have been appended since the last `Sync`.
+    unsynced: bool,
+    /// Whether it is in `Outboxes::touched`.
+    touched: bool,
+    /// Where the answers to its outstanding requests go, oldest first.
+    pub answers: VecDeque<*mut u8>,
+    /// The long message that it is sending here: its envelope, its length and the bytes so far.
+    pub incoming: Option<Box<(Envelope, usize, Vec<u8>)>>,
+}
+
+pub(super) struct Outboxes {
+    pub peers: Box<[Peer]>,
+    /// Locales with something to send.
+    waiting: Vec<usize>,
+    /// Locales that unordered operations have gone to since the last fence.
+    touched: Vec<usize>,
+    spare: Vec<Vec<u8>>,
+    pub unacknowledged: usize,
+    /// Set when a packet fills up: whoever is filling it should poll before going on.
+    pub crowded: bool,
+}
+
+impl Outboxes {
+    pub fn new(locales: usize) -> Self {
+        let peers = (0..locales).map(|_| Peer::default()).collect();
+        Outboxes {
+            peers,
+            waiting: Vec::new(),
+            touched: Vec::new(),
+            spare: Vec::new(),
+            unacknowledged: 0,
+            crowded: false,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn window_is_open(&self) -> bool {
+        self.unacknowledged < WINDOW
+    }
+}
+
+impl Engine {
+    /// The outbox of `to`, with room for `len` bytes.
+    #[inline(always)]
+    fn reserve(&mut self, to: usize, len: usize) -> &mut Peer {
+        if self.outboxes.peers[to].room < len {
+            self.next_packet(to);
+        }
+        let peer = &mut self.outboxes.peers[to];
+        peer.room -= len;
+        peer
+    }
+
+    #[inline(always)]
+    pub(super) fn reserve_urgent(&mut self, to: usize, len: usize) -> &mut Vec<u8> {
+        let peer = self.reserve(to, len);
+        peer.urgent = true;
+        &mut peer.open
+    }
+
+    /// The same, for an operation that a fence must confirm.
+    #[inline(always)]
+    pub(super) fn reserve_unordered(&mut self, to: usize, len: usize) -> &mut Peer {
+        let peer = self.reserve(to, len);
+        (peer.urgent, peer.unsynced) = (true, true);
+        if !std::mem::replace(&mut peer.touched, true) {
+            self.outboxes.touched.push(to);
+        }
+        &mut self.outboxes.peers[to]
+    }
+
+    #[inline(never)]
+    fn next_packet(&mut self, to: usize) {
+        if !self.outboxes.peers[to].open.is_empty() {
+            if std::mem::take(&mut self.outboxes.peers[to].unsynced) {
+                self.outboxes.unacknowledged += 1;
+                self.outboxes.crowded = true;
+                self.detached(Then::OpenWindow, |engine, slot| {
+                    engine.slots.add_part(slot);
+                    engine.outboxes.peers[to].open.extend_from_slice(&header(
+                        Kind::Sync,
+                        0,
+                        slot.word(),
+                    ));
+                });
+            }
+            self.seal(to);
+            self.send_waiting(to);
+        } else if self.outboxes.waiting.len() >= MAX_OPEN
+            && self.outboxes.waiting.len().is_multiple_of(MAX_OPEN)
+        {
+            self.flush();
+        }
+        let peer = &mut self.outboxes.peers[to];
+        peer.open = self.outboxes.spare.pop().unwrap_or_else(|| Vec::with_capacity(PACKET));
+        peer.room = ROOM;
+        if !std::mem::replace(&mut peer.waiting, true) {
+            self.outboxes.waiting.push(to);
+        }
+    }
+
+    fn seal(&mut self, to: usize) {
+        let peer = &mut self.outboxes.peers[to];
+        peer.room = 0;
+        peer.sealed.push_back(Sealed::Packet(std::mem::take(&mut peer.open)));
+    }
+
+    pub(super) fn append_word(&mut self, to: usize, kind: Kind, value: u64) {
+        self.reserve_urgent(to, WORD).extend_from_slice(&header(kind, 0, value));
+    }
+
+    /// Makes `slot` wait until everything packed for `to` so far has taken effect.
+    pub fn confirm(&mut self, to: usize, slot: SlotId) {
+        self.slots.add_part(slot);
+        self.outboxes.peers[to].unsynced = false;
+        self.append_word(to, Kind::Sync, slot.word());
+    }
+
+    /// The same, for every locale that unordered operations have gone to since this was last done.
+    fn confirm_all(&mut self, slot: SlotId) {
+        while let Some(to) = self.outboxes.touched.pop() {
+            self.outboxes.peers[to].touched = false;
+            if self.outboxes.peers[to].unsynced {
+                self.confirm(to, slot);
+            }
+        }
+    }
+
+    /// Starts confirming every unordered operation, and returns the ticket that follows them all.
+    pub fn start_fence(&mut self) -> u64 {
+        if !self.outboxes.touched.is_empty() {
+            self.detached(Then::Nothing, Engine::confirm_all);
+        }
+        self.slots.next_ticket()
+    }
+
+    /// Queues a message of any length. It leaves at the next flush.
+    pub fn send(&mut self, to: usize, Envelope(topic, words): Envelope, bytes: Cow<'_, [u8]>) {
+        let len = bytes.len();
+        let start = |engine: &mut Engine, kind, rest: &[u8]| {
+            let peer = engine.reserve(to, ENVELOPE + rest.len());
+            peer.urgent |= topic != Topic::Letter || kind != Kind::Message;
+            peer.open.extend_from_slice(&header(kind, topic as u8, len as u64));
+            peer.open.extend_from_slice(bytemuck::bytes_of(&words));
+            peer.open.extend_from_slice(rest);
+        };
+        if len <= MAX_INLINE {
+            return start(self, Kind::Message, &bytes);
+        }
+        let mut bytes = bytes.into_owned();
+        if len <= MAX_STREAM || self.node.reaches(to) {
+            start(self, Kind::Stream, &[]);
+            self.seal(to);
+            return self.outboxes.peers[to].sealed.push_back(Sealed::Stream(bytes, 0));
+        }
+        // SAFETY: the slot owns the bytes, unchanged, until it withdraws the registration.
+        let registration =
+            unsafe { self.network().endpoint.register(bytes.as_mut_ptr(), len, false) };
+        let registration = registration.unwrap_or_else(|error| job::fatal(error));
+        let (slot, window) = (self.slots.open(), registration.window);
+        self.slots[slot].then = Then::Withdraw(registration, bytes);
+        self.slots.detach(slot, Box::new(()));
+        start(self, Kind::Pull, bytemuck::bytes_of(&[window.address, window.key, slot.word()]));
+    }
+
+    /// Sends all that the transports will take, and returns whether they took anything.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        !self.outboxes.is_empty() && self.flush_waiting()
+    }
+
+    fn flush_waiting(&mut self) -> bool {
+        let (mut waiting, mut sent) = (std::mem::take(&mut self.outboxes.waiting), false);
+        waiting.retain(|&to| {
+            sent |= self.send_waiting(to);
+            let peer = &mut self.outboxes.peers[to];
+            peer.waiting = !peer.sealed.is_empty() || !peer.open.is_empty();
+            peer.urgent &= peer.waiting;
+            peer.waiting
+        });
+        self.outboxes.waiting = waiting;
+        sent
+    }
+
+    fn send_waiting(&mut self, to: usize) -> bool {
+        let mut sent = false;
+        while let Some(mut sealed) = self.outboxes.peers[to].sealed.pop_front() {
+            let finished = match &mut sealed {
+                Sealed::Packet(packet) => self.transmit(to, &[], packet),
+                Sealed::Stream(bytes, done) => bytes[*done..].chunks(ROOM).all(|fragment| {
+                    let taken = self.transmit(
+                        to,
+                        &header(Kind::Fragment, 0, fragment.len() as u64),
+                        fragment,
+                    );
+                    *done += if taken { fragment.len() } else { 0 };
+                    sent |= taken;
+                    taken
+                }),
+            };
+            match sealed {
+                _ if !finished => {
+                    self.outboxes.peers[to].sealed.push_front(sealed);
+                    return sent;
+                }
+                Sealed::Packet(packet) => self.recycle(packet),
+                Sealed::Stream(..) => {}
+            }
+            sent = true;
+        }
+        // The open packet stays open if it is refused, so that a stalled locale's packets fill up.
+        let packet = std::mem::take(&mut self.outboxes.peers[to].open);
+        if packet.is_empty() || !self.transmit(to, &[], &packet) {
+            self.outboxes.peers[to].open = packet;
+            return sent;
+        }
+        self.outboxes.peers[to].room = 0;
+        self.recycle(packet);
+        true
+    }
+
+    fn recycle(&mut self, mut packet: Vec<u8>) {
+        if self.outboxes.spare.len() < MAX_OPEN {
+            packet.clear();
+            self.outboxes.spare.push(packet);
+        }
+    }
+
+    fn transmit(&mut self, to: usize, head: &[u8], body: &[u8]) -> bool {
+        let outcome = if self.node.reaches(to) {
+            self.node
+                .try_send(to, head, body, self.outboxes.peers[to].urgent)
+                .map_err(|error| error.to_string())
+        } else {
+            self.network().try_send(to, head, body).map_err(|error| error.to_string())
+        };
+        outcome.unwrap_or_else(|cause| {
+            self.lose(to, &cause);
+            true
+        })
+    }
+}

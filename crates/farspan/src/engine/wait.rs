@@ -1,0 +1,226 @@
+//! How a thread waits: it polls, then polls and yields, then sleeps and leaves the polling to the progress
+//! thread. It learns from its yields whether the CPU is wanted, and if so skips the earlier stages.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::slots::Slot;
+use super::{Engine, Guard, Shared, SlotId};
+
+const SPIN: Duration = Duration::from_micros(40);
+/// The time without events after which a thread sleeps. It doubles while sleeps turn out to be brief.
+const PATIENCE: Duration = Duration::from_millis(1);
+const MOST_PATIENCE: Duration = Duration::from_millis(16);
+const BRIEF_SLEEP: Duration = Duration::from_micros(200);
+/// A yield that took this long let another thread run.
+const SHARED_YIELD: Duration = Duration::from_micros(2);
+/// A yield that took this long gave a whole time slice away. A sleeper would have been woken sooner.
+const COSTLY_YIELD: Duration = Duration::from_micros(900);
+
+/// What a sleeping waiter is woken by.
+#[derive(Clone, Copy)]
+pub(crate) enum Rest {
+    /// Any event.
+    Watching,
+    /// Any event, or a short time: other processes write memory without raising one.
+    WatchingMemory,
+    /// The end of this slot.
+    Until(SlotId),
+    /// Work for the pool.
+    Idle,
+}
+
+/// What a thread has learned of its CPU.
+#[derive(Clone, Copy, Default)]
+struct Habits {
+    cpu_is_shared: bool,
+    /// The number of waits in which to sleep without yielding, and how many it will be next time.
+    sleepy_waits: u32,
+    penalty: u32,
+}
+
+thread_local! {
+    static HABITS: Cell<Habits> = Cell::default();
+}
+
+struct Unparker(Thread);
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// The state of a wait that did not end at once.
+struct Pace {
+    began: Instant,
+    last_event: Instant,
+    patience: Duration,
+    habits: Habits,
+    /// Whether this thread was counted as running a call.
+    left_pool: bool,
+}
+
+impl Pace {
+    fn begin(engine: &mut Engine) -> Pace {
+        let (now, mut habits) = (Instant::now(), HABITS.get());
+        habits.sleepy_waits = habits.sleepy_waits.saturating_sub(1);
+        Pace {
+            began: now,
+            last_event: now,
+            patience: PATIENCE,
+            habits,
+            left_pool: engine.block_worker(),
+        }
+    }
+
+    fn give_way(&mut self) {
+        let before = Instant::now();
+        thread::yield_now();
+        let (taken, habits) = (before.elapsed(), &mut self.habits);
+        habits.cpu_is_shared = taken > SHARED_YIELD;
+        if taken > COSTLY_YIELD {
+            habits.penalty = (2 * habits.penalty + 2).min(256);
+            habits.sleepy_waits = habits.penalty;
+        } else {
+            habits.penalty = habits.penalty.saturating_sub(1);
+        }
+    }
+}
+
+impl Shared {
+    /// The lock, for a thread that only wants to poll.
+    fn lock_politely(&self) -> Guard<'_> {
+        if self.contenders.load(Ordering::Relaxed) == 0 {
+            return self.lock();
+        }
+        thread::yield_now();
+        self.contend()
+    }
+}
+
+impl Guard<'_> {
+    /// Drives communication until `ready` gives a value.
+    #[inline]
+    pub fn wait<T>(self, rest: Rest, mut ready: impl FnMut(&mut Engine) -> Option<T>) -> T {
+        self.wait_at_most(Duration::MAX, rest, &mut ready).expect("the wait has no limit")
+    }
+
+    /// Waits for a slot and frees it.
+    pub fn wait_for(self, slot: SlotId) -> Slot {
+        self.wait(Rest::Until(slot), |engine| engine.slots.take(slot))
+    }
+
+    #[inline]
+    pub fn wait_at_most<T>(
+        self,
+        limit: Duration,
+        rest: Rest,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
+        let mut found = None;
+        self.drive(limit, rest, &mut |engine| {
+            found = ready(engine);
+            found.is_some()
+        });
+        found
+    }
+
+    fn drive(mut self, limit: Duration, rest: Rest, ready: &mut dyn FnMut(&mut Engine) -> bool) {
+        let shared = self.shared;
+        self.flush();
+        if ready(&mut self) {
+            return self.depart();
+        }
+        // The clock is read while the answer is on its way.
+        let mut pace = Pace::begin(&mut self);
+        let mut now = pace.began;
+        self.attend(now);
+        let mut engine = self;
+        loop {
+            // Reading the clock costs more than polling shared memory does.
+            let mut active = false;
+            let polls = if engine.network.is_some() || pace.habits.cpu_is_shared { 1 } else { 16 };
+            let done = (0..polls).any(|_| {
+                active |= engine.poll();
+                ready(&mut engine)
+            });
+            if !done {
+                now = Instant::now();
+            }
+            if done || now - pace.began > limit {
+                HABITS.set(pace.habits);
+                engine.resume_worker(pace.left_pool);
+                return engine.depart();
+            }
+            if active {
+                pace.last_event = now;
+            }
+            let quiet_for = now - pace.last_event;
+            let spin = quiet_for < SPIN && !pace.habits.cpu_is_shared;
+            let surplus = matches!(rest, Rest::Idle) && engine.pool.others_are_looking();
+            if surplus
+                || (!spin && !active && (pace.habits.sleepy_waits > 0 || quiet_for > pace.patience))
+            {
+                engine =
+                    engine.sleep(rest, limit.saturating_sub(now - pace.began), now - pace.began);
+                let woke = Instant::now();
+                // Only a wake that came at once suggests traffic that polling would serve better.
+                if woke - now < BRIEF_SLEEP && !matches!(rest, Rest::WatchingMemory) {
+                    (pace.last_event, pace.patience) = (woke, MOST_PATIENCE.min(2 * pace.patience));
+                } else {
+                    pace.patience = PATIENCE;
+                }
+                engine.attend(woke);
+                continue;
+            }
+            engine.attend(now);
+            drop(engine);
+            if !spin {
+                pace.give_way();
+            }
+            engine = shared.lock_politely();
+        }
+    }
+
+    /// Sends what is waiting, and lets go.
+    pub fn dispatch(mut self) {
+        self.flush();
+        self.depart();
+    }
+
+    /// Leaves nothing unsent without somebody to send it.
+    fn depart(mut self) {
+        if !self.outboxes.is_empty() {
+            self.watchdog.remind();
+        }
+    }
+
+    fn sleep(mut self, rest: Rest, remaining: Duration, waited: Duration) -> Self {
+        let (shared, me) = (self.shared, thread::current());
+        match rest {
+            Rest::Watching | Rest::WatchingMemory => self.watchers.push(me.clone()),
+            Rest::Until(slot) => {
+                self.slots[slot].waker = Some(Waker::from(Arc::new(Unparker(me.clone()))))
+            }
+            Rest::Idle => self.pool.park(me.clone()),
+        }
+        let nap = (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(2));
+        let limit =
+            if matches!(rest, Rest::WatchingMemory) { remaining.min(nap) } else { remaining };
+        // If there is work after all, it is done now, or by the progress thread when this one cannot.
+        let busy = !self.arm() && self.poll();
+        drop(self);
+        if !busy {
+            thread::park_timeout(limit);
+        }
+        let mut engine = shared.lock();
+        engine.watchers.retain(|watcher| watcher.id() != me.id());
+        engine.pool.unpark(&me);
+        engine
+    }
+}

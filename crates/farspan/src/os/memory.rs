@@ -1,0 +1,146 @@
+//! Anonymous memory, private or shared. Nothing here has a name, so a crash leaves nothing behind.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::ptr::null_mut;
+
+use rustix::fs::MemfdFlags;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+pub(crate) use rustix::param::page_size;
+
+const HUGE_PAGE: usize = 2 << 20;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const MADV_COLLAPSE: i32 = 25;
+
+/// Zeroed memory that processes on this node can map.
+pub(crate) struct SharedFile(File);
+
+impl SharedFile {
+    pub fn create(len: usize) -> io::Result<Self> {
+        let file = File::from(rustix::fs::memfd_create("farspan", MemfdFlags::CLOEXEC)?);
+        file.set_len(len as u64)?;
+        Ok(SharedFile(file))
+    }
+
+    /// The file that `process` holds as `fd`.
+    pub fn of(process: u32, fd: RawFd) -> io::Result<Self> {
+        super::open_descriptor_of(process, fd).map(SharedFile)
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    pub fn map(&self, len: usize) -> io::Result<Mapping> {
+        let mapping = Mapping::reserve(len)?;
+        // SAFETY: the range was just reserved, and nothing refers to it.
+        unsafe { self.map_over(mapping.start, len)? };
+        Ok(mapping)
+    }
+
+    /// Moves whole pages of this process into the file, keeping their address and contents.
+    ///
+    /// # Safety
+    /// The pages must be mapped, and nothing may write to them during the call.
+    pub unsafe fn adopt(&self, start: *mut u8, len: usize) -> io::Result<()> {
+        for offset in (0..len).step_by(page_size()) {
+            // SAFETY: the caller vouches for the pages.
+            let page = unsafe {
+                std::slice::from_raw_parts(start.add(offset).cast::<u64>(), page_size() / 8)
+            };
+            // Untouched pages stay unallocated.
+            if page.iter().any(|&word| word != 0) {
+                self.0.write_all_at(bytemuck::cast_slice(page), offset as u64)?;
+            }
+        }
+        // SAFETY: the file now has the same contents as what it replaces.
+        unsafe { self.map_over(start, len) }
+    }
+
+    /// # Safety
+    /// Whatever is at `start` is replaced.
+    unsafe fn map_over(&self, start: *mut u8, len: usize) -> io::Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            mm::mmap(start.cast(), len, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, &self.0, 0)?
+        };
+        Ok(())
+    }
+}
+
+/// Mapped memory. It starts on a huge-page boundary if it is as large as one.
+pub(crate) struct Mapping {
+    pub start: *mut u8,
+    len: usize,
+    reserved: (*mut u8, usize),
+}
+
+// SAFETY: a mapping belongs to the process, and this type never reads or writes its contents itself.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn reserve(len: usize) -> io::Result<Mapping> {
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let (total, flags) = (len.saturating_add(slack), MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks an unused range.
+        let base = unsafe { mm::mmap_anonymous(null_mut(), total, ProtFlags::empty(), flags)? }
+            .cast::<u8>();
+        Ok(Mapping {
+            start: base.wrapping_add(base.align_offset(slack.max(1))),
+            len,
+            reserved: (base, total),
+        })
+    }
+
+    /// Zeroed memory for this process alone, in huge pages where the system allows.
+    pub fn private(len: usize) -> io::Result<Mapping> {
+        let mapping = Mapping::reserve(len)?;
+        // SAFETY: the range was just reserved, and nothing refers to it.
+        unsafe {
+            mm::mprotect(
+                mapping.start.cast(),
+                len,
+                mm::MprotectFlags::READ | mm::MprotectFlags::WRITE,
+            )?;
+            // Small pages work too, only more slowly.
+            let _ = mm::madvise(mapping.start.cast(), len, Advice::LinuxHugepage);
+        }
+        Ok(mapping)
+    }
+
+    /// Commits a fresh shared mapping as huge pages, which shared memory seldom gets by default. Linux
+    /// before 6.1 refuses, and the pages stay small.
+    pub fn commit_huge_pages(&mut self) {
+        for index in 0..self.len / HUGE_PAGE {
+            // SAFETY: the range is inside the mapping, and neither advice changes its contents. A range
+            // must have one page to be collapsed.
+            unsafe {
+                let page = self.start.add(index * HUGE_PAGE).cast();
+                libc::madvise(page, 1, libc::MADV_POPULATE_WRITE);
+                if libc::madvise(page, HUGE_PAGE, MADV_COLLAPSE) != 0 && index == 0 {
+                    return;
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping's own, and whoever borrowed it is done.
+        let _ = unsafe { mm::munmap(self.reserved.0.cast(), self.reserved.1) };
+    }
+}
+
+/// The memory that this process has touched and does not share or read from a file.
+pub(crate) fn private_resident_bytes() -> u64 {
+    let text = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let pages = |field| {
+        text.split(' ').nth(field).and_then(|number| number.parse::<u64>().ok()).unwrap_or(0)
+    };
+    pages(1).saturating_sub(pages(2)) * page_size() as u64
+}

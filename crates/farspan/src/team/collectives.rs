@@ -1,0 +1,432 @@
+//! The collectives. Each is one sweep along the team's schedule, with its own cargo.
+
+use std::any::type_name;
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::round::{Cargo, FIRST_TAG, Round};
+use super::schedule::{Action, Step};
+use super::{Team, mix};
+use crate::call::{decode, encode};
+use crate::{Result, Wire, job};
+
+/// Plain data that travels as its bytes.
+struct Plain<T>(Vec<T>);
+
+impl<T: Pod> Serialize for Plain<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytemuck::cast_slice(&self.0))
+    }
+}
+
+impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Bytes<T>(PhantomData<T>);
+        impl<T: Pod> de::Visitor<'_> for Bytes<T> {
+            type Value = Plain<T>;
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("bytes")
+            }
+            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Plain<T>, E> {
+                Ok(Plain(bytemuck::pod_collect_to_vec(bytes)))
+            }
+        }
+        deserializer.deserialize_bytes(Bytes(PhantomData))
+    }
+}
+
+/// No bytes means no value.
+fn pack<T: Wire>(value: Option<&T>) -> Result<Vec<u8>> {
+    value.map_or(Ok(Vec::new()), |value| encode(&(true, value)))
+}
+
+fn unpack<T: Wire>(bytes: &[u8]) -> Result<Option<T>> {
+    if bytes.is_empty() {
+        Ok(None)
+    } else {
+        decode::<(bool, T)>(bytes).map(|(_, value)| Some(value))
+    }
+}
+
+fn join<T>(lower: Option<T>, higher: Option<T>, combine: &mut impl FnMut(T, T) -> T) -> Option<T> {
+    match (lower, higher) {
+        (Some(lower), Some(higher)) => Some(combine(lower, higher)),
+        (lower, higher) => lower.or(higher),
+    }
+}
+
+/// Combines the members' values in rank order. With a root, a value is moved towards it; without, copied
+/// to everyone.
+struct Fold<'t, T, F> {
+    team: &'t Team,
+    root: Option<usize>,
+    value: Option<T>,
+    combine: F,
+}
+
+impl<T: Wire, F: FnMut(T, T) -> T> Cargo for Fold<'_, T, F> {
+    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+        let Some(root) = self.root else { return pack(self.value.as_ref()) };
+        let unit = |rank| self.team.schedule.unit_of(rank);
+        let towards_root = match step.action {
+            Action::Across(bit) => unit(step.peer) & bit == unit(root) & bit,
+            Action::ToChild => step.beneath.contains(&root),
+            _ => true,
+        };
+        pack(self.value.take_if(|_| towards_root).as_ref())
+    }
+
+    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()> {
+        let (theirs, mine) = (unpack(&bytes)?, self.value.take());
+        self.value = match step.action {
+            Action::FromParent => theirs,
+            _ if step.peer < self.team.rank => join(theirs, mine, &mut self.combine),
+            _ => join(mine, theirs, &mut self.combine),
+        };
+        Ok(())
+    }
+}
+
+/// Passes the root's encoded value on to those that lack it.
+struct Spread {
+    root: usize,
+    bytes: Vec<u8>,
+}
+
+impl Cargo for Spread {
+    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+        Ok(if step.beneath.contains(&self.root) { Vec::new() } else { self.bytes.clone() })
+    }
+
+    fn unload(&mut self, _: &Step, bytes: Vec<u8>) -> Result<()> {
+        if !bytes.is_empty() {
+            self.bytes = bytes;
+        }
+        Ok(())
+    }
+}
+
+/// Combines the values of the ranks before this one.
+struct Prefix<T, F> {
+    rank: usize,
+    before: Option<T>,
+    /// Of the ranks heard from so far, and this one.
+    total: Option<T>,
+    /// What `total` was before each child's share was added.
+    before_children: Vec<Option<T>>,
+    combine: F,
+}
+
+impl<T: Wire + Clone, F: FnMut(T, T) -> T> Cargo for Prefix<T, F> {
+    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+        if step.action != Action::ToChild {
+            return pack(self.total.as_ref());
+        }
+        pack(
+            join(self.before.clone(), self.before_children.pop().flatten(), &mut self.combine)
+                .as_ref(),
+        )
+    }
+
+    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()> {
+        let theirs = unpack::<T>(&bytes)?;
+        if step.action == Action::FromChild {
+            self.before_children.push(self.total.clone());
+        }
+        if step.action == Action::FromParent {
+            self.before = theirs;
+        } else if step.peer < self.rank {
+            self.before = join(theirs.clone(), self.before.take(), &mut self.combine);
+            self.total = join(theirs, self.total.take(), &mut self.combine);
+        } else {
+            self.total = join(self.total.take(), theirs, &mut self.combine);
+        }
+        Ok(())
+    }
+}
+
+impl Round<'_> {
+    /// The combination of the members' values, on `root` or else on all.
+    pub fn fold<T: Wire>(
+        &self,
+        value: Option<T>,
+        root: Option<usize>,
+        combine: impl FnMut(T, T) -> T,
+    ) -> Result<Option<T>> {
+        let mut fold = Fold { team: self.team, root, value, combine };
+        self.sweep(&mut fold, None)?;
+        Ok(fold.value)
+    }
+
+    pub fn gather<T: Wire>(&self, value: T, root: Option<usize>) -> Result<Option<Vec<T>>> {
+        self.fold(Some(vec![value]), root, |mut lower, higher| {
+            lower.extend(higher);
+            lower
+        })
+    }
+
+    pub fn gather_slices<T: Pod + Send>(
+        &self,
+        values: &[T],
+        root: Option<usize>,
+    ) -> Result<Option<Vec<Vec<T>>>> {
+        Ok(self
+            .gather(Plain(values.to_vec()), root)?
+            .map(|all| all.into_iter().map(|plain| plain.0).collect()))
+    }
+
+    fn spread<T: Wire>(&self, root: usize, value: Option<T>) -> Result<T> {
+        let blame = |error| self.team.blame(&error);
+        let mut spread = Spread { root, bytes: pack(value.as_ref()).map_err(blame)? };
+        self.sweep(&mut spread, None)?;
+        value.map_or_else(
+            || decode::<(bool, T)>(&spread.bytes).map(|(_, value)| value).map_err(blame),
+            Ok,
+        )
+    }
+
+    /// Sends `parts[rank]` to each other member, and hands what each sent here to `take`.
+    pub fn swap_parts<'p>(
+        &self,
+        part: impl Fn(usize) -> &'p [u8],
+        mut take: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        let team = self.team;
+        let mut engine = job::engine();
+        // Starting from the next rank keeps all from sending to the same one at once.
+        for rank in (team.rank + 1..team.size()).chain(0..team.rank) {
+            self.post(&mut engine, rank, FIRST_TAG, Cow::Borrowed(part(rank)));
+        }
+        engine.dispatch();
+        take(team.rank, part(team.rank));
+        for rank in (0..team.rank).rev().chain((team.rank + 1..team.size()).rev()) {
+            let from = team.members[rank];
+            take(
+                rank,
+                &self
+                    .receive(job::engine(), |letter| {
+                        letter.tag == FIRST_TAG && letter.from == from
+                    })?
+                    .bytes,
+            );
+        }
+        Ok(())
+    }
+}
+
+const EVERYONE: &str = "with no root, every member gets the result";
+
+impl Team {
+    #[track_caller]
+    pub(crate) fn check_root(&self, root: usize) -> u64 {
+        self.locale(root);
+        root as u64
+    }
+
+    /// Completes this locale's transfers, then waits for every member to have done the same.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| team.barrier())?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        crate::fence();
+        self.begin("barrier", "", 0)?.meet().map(drop)
+    }
+
+    /// Gives every member the value that `make` returns on `root`, the only place where it runs.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| Ok(assert_eq!(team.broadcast(0, || "hi".to_owned())?, "hi")))?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn broadcast<T: Wire>(&self, root: usize, make: impl FnOnce() -> T) -> Result<T> {
+        let value = (self.rank == root).then(make);
+        self.begin("broadcast", type_name::<T>(), self.check_root(root))?.spread(root, value)
+    }
+
+    /// Overwrites every member's `values`, which must be equally long, with those of `root`.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| {
+    ///     let mut ranks = [team.rank(); 3];
+    ///     team.broadcast_slice(0, &mut ranks)?;
+    ///     Ok(assert_eq!(ranks, [0; 3]))
+    /// })?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn broadcast_slice<T: Pod + Send>(&self, root: usize, values: &mut [T]) -> Result<()> {
+        let round = self.begin(
+            "broadcast_slice",
+            type_name::<T>(),
+            mix(self.check_root(root), values.len() as u64),
+        )?;
+        let mut spread = Spread {
+            root,
+            bytes: if self.rank == root {
+                bytemuck::cast_slice(values).to_vec()
+            } else {
+                Vec::new()
+            },
+        };
+        round.sweep(&mut spread, None)?;
+        bytemuck::cast_slice_mut(values).copy_from_slice(&spread.bytes);
+        Ok(())
+    }
+
+    /// Combines the members' values in rank order, and gives the result to `root`. `combine` must be
+    /// associative.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| {
+    ///     let greatest = team.reduce(0, team.rank(), usize::max)?;
+    ///     Ok(assert_eq!(greatest, (team.rank() == 0).then_some(team.size() - 1)))
+    /// })?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn reduce<T: Wire>(
+        &self,
+        root: usize,
+        value: T,
+        combine: impl FnMut(T, T) -> T,
+    ) -> Result<Option<T>> {
+        self.begin("reduce", type_name::<T>(), self.check_root(root))?.fold(
+            Some(value),
+            Some(root),
+            combine,
+        )
+    }
+
+    /// The same, with the result on every member. All get the same bits, even from floating-point sums.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| Ok(assert_eq!(team.all_reduce(1, |a, b| a + b)?, team.size())))?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce<T: Wire>(&self, value: T, combine: impl FnMut(T, T) -> T) -> Result<T> {
+        Ok(self
+            .begin("all_reduce", type_name::<T>(), 0)?
+            .fold(Some(value), None, combine)?
+            .expect(EVERYONE))
+    }
+
+    /// [`all_reduce`](Self::all_reduce) for each element of equally long slices, in place.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| {
+    ///     let mut counts = [1, 2];
+    ///     team.all_reduce_slice(&mut counts, |a, b| a + b)?;
+    ///     Ok(assert_eq!(counts, [team.size(), 2 * team.size()]))
+    /// })?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce_slice<T: Pod + Send>(
+        &self,
+        values: &mut [T],
+        mut combine: impl FnMut(T, T) -> T,
+    ) -> Result<()> {
+        let each = |mut lower: Plain<T>, higher: Plain<T>| {
+            lower
+                .0
+                .iter_mut()
+                .zip(higher.0)
+                .for_each(|(lower, higher)| *lower = combine(*lower, higher));
+            lower
+        };
+        let round = self.begin("all_reduce_slice", type_name::<T>(), values.len() as u64)?;
+        let combined = round.fold(Some(Plain(values.to_vec())), None, each)?;
+        values.copy_from_slice(&combined.expect(EVERYONE).0);
+        Ok(())
+    }
+
+    /// Combines the values of the ranks before this one; rank 0 gets `None`.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| Ok(assert_eq!(team.scan(10, |a, b| a + b)?.unwrap_or(0), 10 * team.rank())))?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn scan<T: Wire + Clone>(
+        &self,
+        value: T,
+        combine: impl FnMut(T, T) -> T,
+    ) -> Result<Option<T>> {
+        let mut prefix = Prefix {
+            rank: self.rank,
+            before: None,
+            total: Some(value),
+            before_children: Vec::new(),
+            combine,
+        };
+        self.begin("scan", type_name::<T>(), 0)?.sweep(&mut prefix, None)?;
+        Ok(prefix.before)
+    }
+
+    /// Gives `root` every member's value, in rank order.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| {
+    ///     if let Some(hosts) = team.gather(0, farspan::hostname())? {
+    ///         assert_eq!(hosts.len(), team.size());
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn gather<T: Wire>(&self, root: usize, value: T) -> Result<Option<Vec<T>>> {
+        self.begin("gather", type_name::<T>(), self.check_root(root))?.gather(value, Some(root))
+    }
+
+    /// Gives every member every member's value, in rank order. See [`Team`] for an example.
+    #[track_caller]
+    pub fn all_gather<T: Wire>(&self, value: T) -> Result<Vec<T>> {
+        Ok(self.begin("all_gather", type_name::<T>(), 0)?.gather(value, None)?.expect(EVERYONE))
+    }
+
+    /// The same for slices of plain data, which may differ in length.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| Ok(assert_eq!(team.all_gather_slices(b"hi")?[0], b"hi")))?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn all_gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        Ok(self
+            .begin("all_gather_slices", type_name::<T>(), 0)?
+            .gather_slices(values, None)?
+            .expect(EVERYONE))
+    }
+
+    /// Sends `parts[rank]` to each member, and returns what each sent here. Lengths may differ.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| {
+    ///     let parts: Vec<_> = (0..team.size()).map(|to| vec![team.rank(); to + 1]).collect();
+    ///     Ok(assert_eq!(team.all_to_all(&parts)?[0], vec![0; team.rank() + 1]))
+    /// })?;
+    /// # farspan::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn all_to_all<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        assert_eq!(parts.len(), self.size(), "all_to_all takes one part for each member");
+        let parts: Vec<&[u8]> =
+            parts.iter().map(|part| bytemuck::cast_slice(part.as_ref())).collect();
+        let mut received = vec![Vec::new(); self.size()];
+        let round = self.begin("all_to_all", type_name::<T>(), 0)?;
+        round.swap_parts(
+            |rank| parts[rank],
+            |rank, bytes| received[rank] = bytemuck::pod_collect_to_vec(bytes),
+        )?;
+        Ok(received)
+    }
+}

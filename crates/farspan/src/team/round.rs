@@ -1,0 +1,240 @@
+//! One collective in progress: its letters, and what happens when members disagree or do not come.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::panic::Location;
+use std::time::Duration;
+
+use super::post::{self, Letter};
+use super::schedule::{Action, Step};
+use super::{Team, mix};
+use crate::engine::{Engine, Envelope, Guard, Rest, Topic};
+use crate::{Activity, Error, Result, job};
+
+/// Tags from here on are free for collectives to use. Those before count their sweeps.
+pub(crate) const FIRST_TAG: u16 = 16;
+/// A letter that describes its sender's collective, because the two differ.
+const MISMATCH: u16 = u16::MAX;
+/// The collective that follows every body.
+pub(super) const END: &str = "the end of its body";
+/// How long members have to say that they have arrived.
+const PROBE_TIME: Duration = Duration::from_secs(1);
+
+pub(crate) struct Round<'t> {
+    pub team: &'t Team,
+    pub(super) sequence: u64,
+    pub(super) signature: u64,
+    /// Its name and its element type.
+    pub(super) what: (&'static str, &'static str),
+    pub(super) site: &'static Location<'static>,
+    pub(super) sweeps: Cell<u16>,
+}
+
+/// What a collective puts in the letters of a sweep, and does with those that it gets.
+pub(super) trait Cargo {
+    fn load(&mut self, step: &Step) -> Result<Vec<u8>>;
+    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()>;
+}
+
+struct Empty;
+
+impl Cargo for Empty {
+    fn load(&mut self, _: &Step) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    fn unload(&mut self, _: &Step, _: Vec<u8>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Takes letters that arrive during a sweep with a tag of the collective's own.
+pub(crate) type Serve<'s> = Option<&'s mut dyn FnMut(Letter) -> Result<()>>;
+
+enum Found {
+    Letter(Letter),
+    Disagreement(usize),
+    Failure(String),
+}
+
+impl Round<'_> {
+    fn describe(&self) -> String {
+        match self.what {
+            (END, _) => END.to_owned(),
+            (kind, "") => format!("{kind} at {}", self.site),
+            (kind, item) => format!("{kind} of {item} at {}", self.site),
+        }
+    }
+
+    fn whereabouts(&self) -> String {
+        format!("{} reached {}", job::get().name(job::get().here), self.describe())
+    }
+
+    /// Queues a letter for the member with this rank. It leaves at the next flush or wait.
+    pub fn post(&self, engine: &mut Engine, rank: usize, tag: u16, bytes: Cow<'_, [u8]>) {
+        let to = self.team.members[rank];
+        job::get().count(Activity::Collective, to, bytes.len());
+        engine.send(to, post::envelope(self.team.id, self.sequence, tag, self.signature), bytes);
+    }
+
+    fn find(&self, engine: &mut Engine, wanted: &impl Fn(&Letter) -> bool) -> Option<Found> {
+        let post = &mut engine.post;
+        if let Some(why) = post.failures.get(&self.team.family) {
+            return Some(Found::Failure(why.clone()));
+        }
+        let ours =
+            |letter: &Letter| letter.team == self.team.id && letter.sequence == self.sequence;
+        let place = post
+            .letters
+            .iter()
+            .position(|it| ours(it) && (it.signature != self.signature || wanted(it)))?;
+        let letter = post.letters.remove(place)?;
+        Some(if letter.signature == self.signature || letter.tag == MISMATCH {
+            Found::Letter(letter)
+        } else {
+            Found::Disagreement(letter.from)
+        })
+    }
+
+    fn accept(&self, found: Found) -> Result<Letter> {
+        match found {
+            Found::Letter(letter) if letter.tag != MISMATCH => Ok(letter),
+            Found::Letter(theirs) => {
+                let mut both =
+                    [self.whereabouts(), String::from_utf8_lossy(&theirs.bytes).into_owned()];
+                if theirs.from < job::get().here {
+                    both.reverse();
+                }
+                let [first, second] = both;
+                let why = format!("mismatched collectives: {first}, but {second}");
+                Err(self.team.fail(&format!("{why}; all members must make the same calls, on the same objects, with the same root")))
+            }
+            // The sender cannot finish without us, so it is still there to put the two sides together.
+            Found::Disagreement(with) => {
+                let mut engine = job::engine();
+                let envelope =
+                    post::envelope(self.team.id, self.sequence, MISMATCH, self.signature);
+                engine.send(with, envelope, self.whereabouts().into_bytes().into());
+                self.accept(engine.wait(Rest::Watching, |engine| self.find(engine, &|_| false)))
+            }
+            Found::Failure(why) => Err(Error::Collective(why)),
+        }
+    }
+
+    /// A letter of this collective that is `wanted`, if one has arrived.
+    pub fn try_receive(
+        &self,
+        mut engine: Guard<'_>,
+        wanted: impl Fn(&Letter) -> bool,
+    ) -> Result<Option<Letter>> {
+        let found = self.find(&mut engine, &wanted);
+        drop(engine);
+        found.map(|found| self.accept(found)).transpose()
+    }
+
+    /// Waits for a letter of this collective that is `wanted`.
+    pub fn receive(
+        &self,
+        mut engine: Guard<'_>,
+        wanted: impl Fn(&Letter) -> bool,
+    ) -> Result<Letter> {
+        let (job, team) = (job::get(), self.team);
+        let wait = |engine: Guard<'_>, limit| {
+            engine.wait_at_most(limit, Rest::Watching, |e| self.find(e, &wanted))
+        };
+        // Members' times differ so that the first to ask can report for all.
+        let mut patience =
+            job.settings.stall + Duration::from_millis(20 * team.rank.min(500) as u64);
+        let mut waited = Duration::ZERO;
+        loop {
+            if let Some(found) = wait(engine, patience) {
+                return self.accept(found);
+            }
+            waited += patience;
+            if self.probe() {
+                if let Some(found) = wait(job.engine.lock(), PROBE_TIME) {
+                    return self.accept(found);
+                }
+                self.report_absentees(waited);
+            }
+            (engine, patience) = (job.engine.lock(), waited);
+        }
+    }
+
+    /// Asks who has arrived, unless another member has just asked.
+    fn probe(&self) -> bool {
+        let (mut engine, this) = (job::engine(), (self.team.id, self.sequence));
+        if engine.post.probed.take() == Some(this) {
+            return false;
+        }
+        engine.post.arrivals = Some((this, vec![job::get().here]));
+        for &member in self.team.members.iter().filter(|&&member| member != job::get().here) {
+            engine.send(member, Envelope(Topic::Probe, [this.0, this.1, 0]), [][..].into());
+        }
+        true
+    }
+
+    fn report_absentees(&self, waited: Duration) {
+        let Some((_, mut arrived)) = job::engine().post.arrivals.take() else { return };
+        arrived.sort_unstable();
+        let absent: Vec<_> = self
+            .team
+            .members
+            .iter()
+            .filter(|member| arrived.binary_search(member).is_err())
+            .collect();
+        let mut names: Vec<_> =
+            absent.iter().take(8).map(|&&member| job::get().name(member)).collect();
+        if absent.len() > names.len() {
+            names.push(format!("{} more", absent.len() - names.len()));
+        }
+        if !absent.is_empty() {
+            let (place, seconds) = (self.describe(), waited.as_secs());
+            job::say(format_args!(
+                "has waited {seconds} s in {place}; not arrived: {}",
+                names.join(", ")
+            ));
+        }
+    }
+
+    /// Sends letters along the team's schedule. No member finishes before all have begun.
+    pub(super) fn sweep(&self, cargo: &mut impl Cargo, mut serve: Serve<'_>) -> Result<()> {
+        let tag = self.sweeps.replace(self.sweeps.get() + 1);
+        for step in &self.team.schedule.steps {
+            let sends = !matches!(step.action, Action::FromChild | Action::FromParent);
+            let bytes = sends
+                .then(|| cargo.load(step))
+                .transpose()
+                .map_err(|error| self.team.blame(&error))?;
+            let mut engine = job::engine();
+            if let Some(bytes) = bytes {
+                self.post(&mut engine, step.peer, tag, bytes.into());
+            }
+            if matches!(step.action, Action::ToChild | Action::ToParent) {
+                engine.dispatch();
+                continue;
+            }
+            let (from, serving) = (self.team.members[step.peer], serve.is_some());
+            let wanted = |letter: &Letter| {
+                (letter.tag == tag && letter.from == from) || (serving && letter.tag >= FIRST_TAG)
+            };
+            let mut letter = self.receive(engine, wanted)?;
+            while let Some(serve) = serve.as_mut().filter(|_| letter.tag >= FIRST_TAG) {
+                serve(letter)?;
+                letter = self.receive(job::engine(), wanted)?;
+            }
+            cargo.unload(step, letter.bytes).map_err(|error| self.team.blame(&error))?;
+        }
+        Ok(())
+    }
+
+    /// Waits until every member has come this far, handing the collective's own letters to `serve`.
+    pub fn meet_serving(&self, serve: Serve<'_>) -> Result<()> {
+        self.sweep(&mut Empty, serve)
+    }
+
+    /// Waits until every member has come this far. Returns an id that is this collective's alone.
+    pub fn meet(&self) -> Result<u64> {
+        self.meet_serving(None).map(|()| mix(self.team.id, self.sequence) | 1)
+    }
+}
