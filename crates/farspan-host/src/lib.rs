@@ -68,6 +68,11 @@ impl System {
         names
     }
 
+    /// How many processes the kernel has killed for memory on the whole machine.
+    pub fn oom_kills(&self) -> Option<u64> {
+        field(&self.read("/proc/vmstat")?, "oom_kill")
+    }
+
     /// This process's memory limits, and the memory that nobody is using.
     pub fn memory(&self) -> (Limits, Option<Size>) {
         let info = self.read("/proc/meminfo").unwrap_or_default();

@@ -19,7 +19,7 @@ pub enum Sharing {
 }
 
 /// Where every rank of a step runs. Ranks are numbered node by node.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     /// The nodes that have ranks.
     pub nodes: Vec<NodePlan>,

@@ -52,3 +52,8 @@ pub fn describes_node(name: &[u8]) -> bool {
         || name.ends_with(b"_VISIBLE_DEVICES")
         || has_prefix(name, &["SLINGSHOT_"])
 }
+
+/// Whether a variable is a scheduler's description of one job, and so is wrong in any other.
+pub fn belongs_to_job(name: &[u8]) -> bool {
+    has_prefix(name, &["SLURM_", "SLURMD_", "SRUN_"])
+}

@@ -125,6 +125,11 @@ pub trait Starter: Send + Sync {
         None
     }
 
+    /// The host on which, by its output, an agent has failed while the starter itself goes on.
+    fn failed_host(&self, _said: &str) -> Option<String> {
+        None
+    }
+
     /// Ends what killing the starter's process does not. `agents` are those that had reported.
     fn clean_up(&self, _site: &dyn Surroundings, _agents: &[Identity]) {}
 }

@@ -79,6 +79,13 @@ impl Starter for Srun {
         identity_value(identity, "SLURM_PROCID")?.parse().ok()
     }
 
+    fn failed_host(&self, said: &str) -> Option<String> {
+        let host = |line: &str| {
+            Some(line.strip_prefix("srun: error: ")?.split_once(": task")?.0.to_string())
+        };
+        said.lines().find_map(host)
+    }
+
     fn explain(&self, said: &str) -> Option<String> {
         let known = [
             (

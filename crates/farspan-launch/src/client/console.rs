@@ -1,0 +1,332 @@
+//! Writes many ranks' output to this process's own, so that no line is torn.
+//!
+//! Agents send whole lines, except where a line is slow to end, as a prompt is. Such a line is
+//! shown at once and then has the floor: others' output waits until it ends, or until it has kept
+//! them waiting too long.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use crate::os::Waits;
+use crate::signal::SIGPIPE;
+use crate::{Chunk, Context, Error, Outcome, Result, StepId, Stream};
+
+/// The most output that waits for an unfinished line.
+const MOST_HELD: usize = 24 << 20;
+
+type Source = (StepId, u32, Stream);
+
+#[derive(Default)]
+struct Held {
+    turn: u64,
+    label: String,
+    bytes: Vec<u8>,
+    last: bool,
+}
+
+/// One file, and the lines that are going to it.
+struct Sink<W> {
+    out: W,
+    patience: Duration,
+    /// Who has the floor.
+    floor: Option<Source>,
+    /// Whether the last byte written was not a newline.
+    mid_line: bool,
+    held: HashMap<Source, Held>,
+    held_bytes: usize,
+    held_since: Option<Instant>,
+    turns: u64,
+}
+
+impl<W: Write> Sink<W> {
+    fn new(out: W, patience: Duration) -> Self {
+        Self {
+            out,
+            patience,
+            floor: None,
+            mid_line: false,
+            held: HashMap::new(),
+            held_bytes: 0,
+            held_since: None,
+            turns: 0,
+        }
+    }
+
+    fn push(&mut self, source: Source, label: &str, bytes: &[u8], last: bool) -> io::Result<()> {
+        if self.floor.is_none_or(|floor| floor == source) {
+            self.write(source, label, bytes, last)?;
+            return self.release();
+        }
+        self.turns += 1;
+        let held = self.held.entry(source).or_insert_with(|| Held {
+            turn: self.turns,
+            label: label.into(),
+            ..Held::default()
+        });
+        held.bytes.extend_from_slice(bytes);
+        held.last = last;
+        self.held_bytes += bytes.len();
+        self.held_since.get_or_insert_with(Instant::now);
+        if self.held_bytes > MOST_HELD { self.interrupt() } else { Ok(()) }
+    }
+
+    fn write(&mut self, source: Source, label: &str, bytes: &[u8], last: bool) -> io::Result<()> {
+        let continuing = self.floor == Some(source);
+        if !bytes.is_empty() {
+            if !continuing {
+                self.end_line()?;
+            }
+            if label.is_empty() {
+                self.out.write_all(bytes)?;
+            } else {
+                let mut labelled = Vec::with_capacity(bytes.len() * 2);
+                for (index, line) in bytes.split_inclusive(|&byte| byte == b'\n').enumerate() {
+                    labelled.extend_from_slice(if index == 0 && continuing {
+                        b""
+                    } else {
+                        label.as_bytes()
+                    });
+                    labelled.extend_from_slice(line);
+                }
+                self.out.write_all(&labelled)?;
+            }
+            self.mid_line = !bytes.ends_with(b"\n");
+        }
+        if continuing || !bytes.is_empty() {
+            self.floor = (self.mid_line && !last).then_some(source);
+        }
+        Ok(())
+    }
+
+    fn end_line(&mut self) -> io::Result<()> {
+        self.floor = None;
+        if std::mem::take(&mut self.mid_line) { self.out.write_all(b"\n") } else { Ok(()) }
+    }
+
+    /// If the floor is free, writes every whole line that has waited, and then one unfinished one.
+    fn release(&mut self) -> io::Result<()> {
+        if self.floor.is_some() || self.held.is_empty() {
+            return Ok(());
+        }
+        let mut waiting: Vec<(Source, Held)> = self.held.drain().collect();
+        waiting.sort_unstable_by_key(|(_, held)| held.turn);
+        for (source, held) in &mut waiting {
+            let whole = if held.last {
+                held.bytes.len()
+            } else {
+                memchr::memrchr(b'\n', &held.bytes).map_or(0, |at| at + 1)
+            };
+            let rest = held.bytes.split_off(whole);
+            self.write(*source, &held.label, &std::mem::replace(&mut held.bytes, rest), held.last)?;
+        }
+        let mut unfinished = waiting.into_iter().filter(|(_, held)| !held.bytes.is_empty());
+        let first = unfinished.next();
+        self.held.extend(unfinished);
+        self.held_bytes = self.held.values().map(|held| held.bytes.len()).sum();
+        self.held_since = (!self.held.is_empty()).then(Instant::now);
+        first.map_or(Ok(()), |(source, held)| self.write(source, &held.label, &held.bytes, false))
+    }
+
+    fn interrupt(&mut self) -> io::Result<()> {
+        self.end_line().and_then(|()| self.release())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.held_since.map(|since| since + self.patience)
+    }
+
+    /// Nothing more is coming from a step, even if its node was lost in mid-line.
+    fn end_step(&mut self, step: StepId) -> io::Result<()> {
+        self.held
+            .iter_mut()
+            .filter(|(source, _)| source.0 == step)
+            .for_each(|(_, held)| held.last = true);
+        self.floor.take_if(|floor| floor.0 == step);
+        self.release()
+    }
+}
+
+/// A file that waits when it is full, even if another process has made it nonblocking.
+struct Patient(File);
+
+impl Write for Patient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match self.0.write(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    let mut waits = Waits::new();
+                    waits.writable(self.0.as_fd(), ());
+                    waits.wait(None);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Where ranks' output goes.
+pub struct Console {
+    /// For standard output, and then for standard error if that is another file.
+    sinks: Vec<Sink<Patient>>,
+    name: String,
+    failed: bool,
+}
+
+impl Console {
+    /// This process's standard output and standard error.
+    pub fn standard() -> Result<Self> {
+        let copies =
+            [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+        let mut files = copies
+            .into_iter()
+            .map(|fd| fd.map(File::from))
+            .collect::<io::Result<Vec<_>>>()
+            .cannot(|| "use the standard streams")?;
+        files.dedup_by_key(|file| {
+            file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+        });
+        Ok(Self::of(files, "the output".into()))
+    }
+
+    /// One file, for both streams.
+    pub fn file(path: &std::path::Path, append: bool) -> Result<Self> {
+        let _ = path.parent().map(std::fs::create_dir_all);
+        let file =
+            File::options().create(true).write(true).append(append).truncate(!append).open(path);
+        Ok(Self::of(
+            vec![file.cannot(|| format!("write {}", path.display()))?],
+            path.display().to_string(),
+        ))
+    }
+
+    fn of(files: Vec<File>, name: String) -> Self {
+        let sink = |file: File| {
+            // A person is watching a terminal, and a program may be parsing anything else.
+            let patience = Duration::from_secs(if file.is_terminal() { 2 } else { 10 });
+            Sink::new(Patient(file), patience)
+        };
+        Self { sinks: files.into_iter().map(sink).collect(), name, failed: false }
+    }
+
+    /// Once writing has failed, output is dropped. The error says how the step should end.
+    fn attempt(
+        &mut self,
+        write: impl FnOnce(&mut [Sink<Patient>]) -> io::Result<()>,
+    ) -> Result<(), Outcome> {
+        let result = if self.failed { Ok(()) } else { write(&mut self.sinks) };
+        self.failed |= result.is_err();
+        match result {
+            // As in any pipeline, a reader that has had enough is nothing to remark on.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                Err(Outcome::cancelled(SIGPIPE, ""))
+            }
+            result => {
+                let host = farspan_host::hostname;
+                let failed = |error: Error| Outcome { host: Some(host()), ..error.into() };
+                result.cannot(|| format!("write {} on {}", self.name, host())).map_err(failed)
+            }
+        }
+    }
+
+    /// Writes a piece of a step's output, with `label` before each line.
+    pub fn show(&mut self, step: StepId, label: &str, chunk: &Chunk) -> Result<(), Outcome> {
+        self.attempt(|sinks| {
+            let index = if chunk.stream == Stream::Out { 0 } else { sinks.len() - 1 };
+            sinks[index].push((step, chunk.rank, chunk.stream), label, &chunk.bytes, chunk.last)
+        })
+    }
+
+    /// How long until [`tick`](Self::tick) has something to do.
+    pub fn timeout(&self) -> Option<Duration> {
+        let deadline = self.sinks.iter().filter_map(Sink::deadline).min().filter(|_| !self.failed);
+        deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Cuts short a line that has kept others waiting too long. Call it when no output is pending.
+    pub fn tick(&mut self) -> Result<(), Outcome> {
+        let overdue = |sink: &&mut Sink<Patient>| {
+            sink.deadline().is_some_and(|deadline| deadline <= Instant::now())
+        };
+        self.attempt(|sinks| sinks.iter_mut().filter(overdue).try_for_each(Sink::interrupt))
+    }
+
+    /// Writes all that is left of a step's output.
+    pub fn end_step(&mut self, step: StepId) -> Result<(), Outcome> {
+        self.attempt(|sinks| sinks.iter_mut().try_for_each(|sink| sink.end_step(step)))
+    }
+
+    /// Ends an unfinished line on standard error, before Farspan says something of its own.
+    pub fn make_way(&mut self) {
+        let _ = self.attempt(|sinks| sinks.last_mut().map_or(Ok(()), Sink::end_line));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sink() -> Sink<Vec<u8>> {
+        Sink::new(Vec::new(), Duration::ZERO)
+    }
+
+    #[test]
+    fn lines_stay_whole_however_they_are_cut_and_mixed() {
+        let mut rng = fastrand::Rng::with_seed(10);
+        for _ in 0..300 {
+            let text = |rank| {
+                (0..20)
+                    .map(|line| format!("{rank}:{line}:{}\n", "x".repeat(line)))
+                    .collect::<String>()
+            };
+            let (mut sink, mut unsent) = (sink(), (0..4).map(text).collect::<Vec<_>>());
+            while let Some(rank) =
+                rng.choice((0..4).filter(|&rank| !unsent[rank].is_empty()).collect::<Vec<_>>())
+            {
+                let length = rng.usize(1..=unsent[rank].len().min(30));
+                let piece: String = unsent[rank].drain(..length).collect();
+                sink.push(
+                    (0, rank as u32, Stream::Out),
+                    &format!("[{rank}] "),
+                    piece.as_bytes(),
+                    false,
+                )
+                .unwrap();
+            }
+            let shown = String::from_utf8(sink.out).unwrap();
+            for rank in 0..4 {
+                let own = shown
+                    .split_inclusive('\n')
+                    .filter_map(|line| line.strip_prefix(&format!("[{rank}] ")));
+                assert_eq!(own.collect::<String>(), text(rank));
+            }
+        }
+    }
+
+    #[test]
+    fn a_prompt_shows_at_once_and_gives_way_in_the_end() {
+        let mut sink = sink();
+        sink.push((0, 0, Stream::Out), "", b"name? ", false).unwrap();
+        sink.push((0, 1, Stream::Out), "", b"news\n", false).unwrap();
+        assert_eq!(sink.out, b"name? ");
+        assert!(sink.deadline().is_some());
+        sink.interrupt().unwrap();
+        assert_eq!(sink.out, b"name? \nnews\n");
+    }
+
+    #[test]
+    fn a_missing_last_newline_is_added_only_between_ranks() {
+        let mut sink = sink();
+        sink.push((0, 0, Stream::Out), "", b"a", true).unwrap();
+        sink.push((0, 1, Stream::Out), "", b"b", true).unwrap();
+        sink.end_step(0).unwrap();
+        assert_eq!(sink.out, b"a\nb");
+    }
+}

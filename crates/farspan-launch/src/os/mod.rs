@@ -1,0 +1,137 @@
+//! The operating-system calls of this crate, and all of its `unsafe`.
+
+mod net;
+mod processes;
+mod spawn;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::time::Duration;
+
+pub use net::*;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+pub use processes::*;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Resource, Rlimit};
+pub use spawn::*;
+
+pub fn user_id() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Read from /proc, because the system call can only tell by changing it, under other threads.
+pub fn umask() -> u32 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("Umask:"));
+    mask.and_then(|mask| u32::from_str_radix(mask.trim(), 8).ok()).unwrap_or(0o022)
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
+}
+
+/// Raises the limit on open files if `needed` is past it. An error gives the limit that remains.
+pub fn allow_open_files(needed: u64) -> Result<(), u64> {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < needed) {
+        let _ = rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit { current: limit.maximum, ..limit },
+        );
+    }
+    limit.maximum.filter(|&most| most < needed).map_or(Ok(()), Err)
+}
+
+pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
+    Ok(rustix::io::ioctl_fionbio(fd, true)?)
+}
+
+/// Files to wait on, each with a token that says what it is.
+pub struct Waits<'a, T> {
+    fds: Vec<PollFd<'a>>,
+    tokens: Vec<T>,
+}
+
+impl<'a, T> Waits<'a, T> {
+    pub fn new() -> Self {
+        Self { fds: Vec::new(), tokens: Vec::new() }
+    }
+
+    pub fn readable(&mut self, fd: BorrowedFd<'a>, token: T) {
+        self.fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        self.tokens.push(token);
+    }
+
+    pub fn writable(&mut self, fd: BorrowedFd<'a>, token: T) {
+        self.fds.push(PollFd::from_borrowed_fd(fd, PollFlags::OUT));
+        self.tokens.push(token);
+    }
+
+    /// The tokens of the files that are ready or closed; none after a timeout or a signal.
+    pub fn wait(mut self, timeout: Option<Duration>) -> Vec<T> {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let _ = rustix::event::poll(&mut self.fds, timeout.as_ref());
+        let ready = self.fds.iter().zip(self.tokens).filter(|(fd, _)| !fd.revents().is_empty());
+        ready.map(|(_, token)| token).collect()
+    }
+}
+
+/// Signals as a readable file, for a process with one thread.
+pub struct Signals(SignalFd);
+
+impl Signals {
+    /// From now on only SIGKILL and SIGSTOP act on this process by themselves.
+    pub fn take_over() -> io::Result<Self> {
+        // Left ignored by a caller, a signal would stay so in the ranks, and children go unreported.
+        for signal in
+            Signal::iterator().filter(|signal| ![Signal::SIGKILL, Signal::SIGSTOP].contains(signal))
+        {
+            // SAFETY: the default disposition runs no code of ours.
+            unsafe { libc::signal(signal as i32, libc::SIG_DFL) };
+        }
+        SigSet::all().thread_block()?;
+        Ok(Self(SignalFd::with_flags(
+            &SigSet::all(),
+            SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
+        )?))
+    }
+
+    pub fn next(&self) -> Option<i32> {
+        Some(self.0.read_signal().ok()??.ssi_signo as i32)
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Makes a command get SIGTERM when the thread that starts it ends, even by SIGKILL.
+pub fn tie_to_this_thread(command: &mut std::process::Command) {
+    let tie = || {
+        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
+    };
+    // SAFETY: the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(tie) };
+}
+
+/// Whether this process was started with `signal` ignored, as under nohup.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid sigaction, and with a null new action the call only reads.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Whether reading standard input would stop this process, as a background job of its terminal.
+pub fn in_background() -> bool {
+    rustix::termios::tcgetpgrp(rustix::stdio::stdin())
+        .is_ok_and(|group| group != rustix::process::getpgrp())
+}

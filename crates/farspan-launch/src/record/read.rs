@@ -1,0 +1,170 @@
+//! Reads the record of one attempt, which may still be growing or have been cut short.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+use farspan_plan::Size;
+
+use super::{Entry, Event, FORMAT, NodeRecord, Opening, Slot};
+use crate::{Context, Error, Outcome, Placed, Result, StepId};
+
+/// Which steps to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Steps {
+    /// None.
+    None,
+    /// This one.
+    One(StepId),
+    /// All.
+    All,
+}
+
+/// What is recorded of a step. Times are milliseconds since 1970.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct StepRecord {
+    /// What it runs.
+    pub command: Vec<String>,
+    /// Its name.
+    pub name: Option<String>,
+    /// The step that started it.
+    pub parent: Option<StepId>,
+    /// When it was accepted.
+    pub queued: u64,
+    /// When all of its ranks were running.
+    pub started: Option<u64>,
+    /// When and how it ended.
+    pub ended: Option<(u64, Outcome)>,
+    /// Where its ranks ran.
+    pub nodes: Vec<Placed>,
+    /// The most memory that any one of its processes held.
+    pub peak: Size,
+    /// Where its output begins and ends in the attempt's output file.
+    pub log: (u64, Option<u64>),
+    /// Whether only the start of its output was kept.
+    pub truncated: bool,
+}
+
+/// What is recorded of one attempt at a job. Times are milliseconds since 1970.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Attempt {
+    /// Its number, from 0.
+    pub number: u32,
+    /// Its first line.
+    pub opening: Opening,
+    /// When the coordinator started.
+    pub opened: u64,
+    /// The scheduler's id for an allocation that it asked for.
+    pub requested: Option<String>,
+    /// When every agent had reported.
+    pub ready: Option<u64>,
+    /// Its nodes.
+    pub nodes: Vec<NodeRecord>,
+    /// The nodes that were lost, and why.
+    pub lost: Vec<(String, String)>,
+    /// The steps that were asked for.
+    pub steps: BTreeMap<StepId, StepRecord>,
+    /// When and how it ended.
+    pub closed: Option<(u64, Outcome)>,
+}
+
+impl Attempt {
+    /// The job's latest attempt, unless it has never started.
+    pub fn latest(slot: &Slot, steps: Steps) -> Result<Option<Self>> {
+        slot.attempts().checked_sub(1).map_or(Ok(None), |number| Self::read(slot, number, steps))
+    }
+
+    /// One attempt, unless not even its first line is there yet.
+    pub fn read(slot: &Slot, number: u32, steps: Steps) -> Result<Option<Self>> {
+        let path = slot.events_path(number);
+        let reading = || format!("read {}", path.display());
+        let mut file = BufReader::with_capacity(1 << 16, File::open(&path).cannot(reading)?);
+        let wanted = match steps {
+            Steps::One(step) => format!("{{\"step\":{step},"),
+            Steps::All => "{".into(),
+            Steps::None => "\n".into(),
+        };
+        let (mut attempt, mut line) = (None::<Self>, Vec::new());
+        for line_number in 1.. {
+            line.clear();
+            file.read_until(b'\n', &mut line).cannot(reading)?;
+            if !line.ends_with(b"\n") {
+                break;
+            }
+            if line.starts_with(b"{\"step\":") && !line.starts_with(wanted.as_bytes()) {
+                continue;
+            }
+            let bad = |problem: String| {
+                Error::failure(format!("{}, line {line_number}: {problem}", path.display()))
+            };
+            if line_number == 1 {
+                check_format(&line).map_err(bad)?;
+            }
+            let entry: Entry = serde_json::from_slice(&line)
+                .map_err(|error| bad(format!("the record is damaged: {error}")))?;
+            match (&mut attempt, entry) {
+                (Some(attempt), entry) => attempt.apply(entry),
+                (None, Entry { event: Event::Opened(opening), time, .. }) => {
+                    attempt = Some(Self::new(number, opening, time))
+                }
+                (None, _) => return Err(bad("the record has lost its first line".into())),
+            }
+        }
+        Ok(attempt)
+    }
+
+    fn new(number: u32, opening: Opening, opened: u64) -> Self {
+        let (nodes, lost, steps) = Default::default();
+        Self {
+            number,
+            opening,
+            opened,
+            requested: None,
+            ready: None,
+            nodes,
+            lost,
+            steps,
+            closed: None,
+        }
+    }
+
+    fn apply(&mut self, Entry { step, time, log, event }: Entry) {
+        match (event, step.map(|step| self.steps.entry(step).or_default())) {
+            (Event::Requested { job }, _) => self.requested = Some(job),
+            (Event::Ready { nodes }, _) => (self.ready, self.nodes) = (Some(time), nodes),
+            (Event::NodeLost { host, why }, _) => self.lost.push((host, why)),
+            (Event::Closed { outcome }, _) => self.closed = Some((time, outcome)),
+            (Event::Queued { command, name, parent }, Some(step)) => {
+                *step = StepRecord {
+                    command,
+                    name,
+                    parent,
+                    queued: time,
+                    log: (log, None),
+                    ..StepRecord::default()
+                };
+            }
+            (Event::Started { nodes }, Some(step)) => {
+                (step.started, step.nodes) = (Some(time), nodes)
+            }
+            (Event::Ended { outcome, peak, truncated }, Some(step)) => {
+                (step.ended, step.peak, step.log.1, step.truncated) =
+                    (Some((time, outcome)), peak, Some(log), truncated);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Refuses a JSON object whose `format` is later than this release's.
+pub(crate) fn check_format(json: &[u8]) -> Result<(), String> {
+    let format = serde_json::from_slice::<serde_json::Value>(json)
+        .ok()
+        .and_then(|object| object["format"].as_u64());
+    match format.filter(|&format| format > u64::from(FORMAT)) {
+        Some(format) => Err(format!(
+            "it has record format {format}, and this Farspan reads up to {FORMAT}; upgrade Farspan"
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,271 @@
+//! The I/O around the coordinator: getting nodes, starting agents, connections and the record.
+
+mod allocation;
+pub(crate) mod fleet;
+mod guests;
+mod helper;
+mod hub;
+mod serve;
+
+use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use allocation::Holding;
+pub use allocation::hold;
+use farspan_plan::{Grant, Node, Sharing, Size};
+use fleet::Fleet;
+use hub::{Hub, Input, PeerId};
+use serve::Serving;
+
+use crate::coordinator::{Coordinator, Setup};
+use crate::net::Link;
+use crate::protocol::{Notice, Order, ToAgent, Welcome};
+use crate::record::{Event, FORMAT, NodeRecord, Opening, Slot, Writer};
+use crate::{Context, Environment, Error, Here, Outcome, PoolOptions, Purpose, Result, site};
+
+/// The file, in a running job's directory, by which its owner can reach it from another machine.
+pub(crate) const TICKET_FILE: &str = "ticket";
+
+pub(crate) struct Server {
+    options: PoolOptions,
+    slot: Slot,
+    id: String,
+    hub: Hub,
+    owner: PeerId,
+    record: Writer,
+    record_failed: bool,
+    holding: Option<Holding>,
+    fleet: Fleet,
+    /// Whether every agent started and none was lost.
+    intact: bool,
+    /// What clients have said before the pool was ready.
+    deferred: Vec<(PeerId, Input)>,
+}
+
+/// Runs a pool from start to finish. `variables` is given the environment of the job that it is in.
+pub(crate) fn run(
+    options: PoolOptions,
+    slot: Slot,
+    owner: UnixStream,
+    variables: &OnceLock<Environment>,
+) {
+    let Ok(mut link) = Link::private(owner, None) else { return };
+    let mut hub = match Hub::new(&slot.name).cannot(|| "listen for the pool's clients") {
+        Ok(hub) => hub,
+        Err(error) => {
+            link.send(&Notice::Closing(error.into()));
+            return drop(link.flush());
+        }
+    };
+    let Ok(owner) = hub.add(link) else { return };
+    let id = options.batch.as_ref().map_or(slot.name.clone(), |batch| batch.id.clone());
+    let record = Writer::new(&slot, options.batch.as_ref().map_or(0, |batch| batch.attempt));
+    let (fleet, deferred) = Default::default();
+    let mut server = Server {
+        options,
+        slot,
+        id,
+        hub,
+        owner,
+        record,
+        record_failed: false,
+        holding: None,
+        fleet,
+        intact: false,
+        deferred,
+    };
+    server.open_record();
+    let outcome = match server.start(variables) {
+        Ok(coordinator) => Serving::new(&mut server, coordinator).run(),
+        Err(error) => {
+            server.hub.send(owner, &Notice::Closing(error.clone().into()));
+            error.into()
+        }
+    };
+    server.end(outcome);
+}
+
+impl Server {
+    fn open_record(&mut self) {
+        let PoolOptions { purpose, request, site, command, batch, .. } = &self.options;
+        let opening = Opening {
+            format: FORMAT,
+            id: self.id.clone(),
+            purpose: *purpose,
+            name: request.name.clone(),
+            command: command.clone(),
+            host: farspan_host::hostname(),
+            pid: std::process::id(),
+            scheduler: site.scheduler.map(|scheduler| scheduler.name().into()),
+            job: site
+                .scheduler
+                .and_then(|scheduler| scheduler.current_job(&site.here))
+                .map(|job| job.id),
+            output: batch.as_ref().map(|batch| batch.output.to_string_lossy().into_owned().into()),
+        };
+        self.record.record(None, Event::Opened(opening));
+        self.flush_record();
+    }
+
+    /// A full or read-only home is no reason to stop a job.
+    fn flush_record(&mut self) {
+        if let Err(error) = self.record.flush_events()
+            && !std::mem::replace(&mut self.record_failed, true)
+        {
+            self.remark(format!("{error}; the job goes on, but `status`, `wait` and `logs` will not know of it (see the `state_dir` setting)"));
+        }
+    }
+
+    fn remark(&mut self, text: String) {
+        self.hub.send(self.owner, &Notice::Remark(text));
+    }
+
+    /// Waits while the pool is starting. Clients' orders are kept for later, unless they call it off.
+    fn wait_starting(&mut self, deadline: Instant) -> Result<Vec<(PeerId, Input)>> {
+        let mut others = Vec::new();
+        for (peer, input) in self.hub.wait(Some(deadline)) {
+            match input {
+                Input::Order(Order::Stop(_, signal, _)) => return Err(Error::interrupted(signal)),
+                Input::Order(Order::Close(outcome) | Order::Finish(outcome)) => {
+                    return Err(Error { status: outcome.status, message: outcome.message });
+                }
+                Input::Order(_) => self.deferred.push((peer, input)),
+                Input::Closed(why) if self.deferred.iter().any(|(client, _)| *client == peer) => {
+                    self.deferred.push((peer, Input::Closed(why)))
+                }
+                _ => others.push((peer, input)),
+            }
+        }
+        Ok(others)
+    }
+
+    fn start(&mut self, variables: &OnceLock<Environment>) -> Result<Coordinator> {
+        let limit = self.options.own_time_limit().filter(|_| self.options.purpose == Purpose::Pool);
+        let own_job = self.options.batch.is_some() || self.options.site.needs_allocation();
+        self.fleet.starter = self.options.site.starter()?;
+        if let Some(scheduler) =
+            self.options.site.scheduler.filter(|_| self.options.site.needs_allocation())
+        {
+            self.options.site.here = Here::with(self.allocate(scheduler)?);
+        }
+        let (site, request) = (self.options.site.clone(), self.options.request.clone());
+        variables.get_or_init(|| site.here.environment().clone());
+        let mut allocation = site.allocation()?;
+        self.fleet.hosts = site.hosts_for(&allocation, &request.shape)?;
+        self.fleet.allocation = allocation.clone();
+        let asked = Instant::now();
+        std::thread::scope(|scope| {
+            if let Some(scheduler) = site.scheduler {
+                let (here, allocation) = (site.here.hurried(), &mut allocation);
+                scope.spawn(move || scheduler.refine(&here, allocation));
+            }
+            self.start_agents()
+        })?;
+        self.fleet.allocation = allocation;
+        self.intact = true;
+
+        let nodes = self.nodes()?;
+        for node in 0..nodes.len() {
+            let peer = self.fleet.agents[node].as_ref().map_or(0, |(peer, _)| *peer);
+            self.hub.send(peer, &ToAgent::Welcome(Box::new(self.welcome(node))));
+        }
+        let describe = |node: &Node| NodeRecord {
+            host: node.name.clone(),
+            cpus: node.cpus.len(),
+            gpus: node.gpus.len(),
+            memory: node.usable,
+        };
+        self.record.record(None, Event::Ready { nodes: nodes.iter().map(describe).collect() });
+        let allocation = &self.fleet.allocation;
+        let setup = Setup {
+            id: self.id.clone(),
+            addresses: (0..nodes.len()).map(|node| self.address(node)).collect(),
+            tasks: self.tasks(nodes.len()),
+            nodes,
+            scheduled: site.scheduler.is_some(),
+            grace: self.options.settings.grace,
+            start_timeout: self.options.settings.start_timeout,
+            time_left: allocation
+                .time_left
+                .or(request.time.filter(|_| own_job))
+                .map(|left| left.saturating_sub(asked.elapsed())),
+            limit,
+            warning: self.options.warning,
+        };
+        Ok(Coordinator::new(setup, Instant::now()))
+    }
+
+    /// The number of ranks for a step that gives no count.
+    fn tasks(&self, nodes: usize) -> Option<u32> {
+        let (shape, allocation) = (&self.options.request.shape, &self.fleet.allocation);
+        let per_node = shape.ranks_per_node.map(|each| each.saturating_mul(nodes as u32));
+        shape.ranks.or(per_node).or(allocation.tasks.filter(|_| nodes == allocation.nodes.len()))
+    }
+
+    fn nodes(&self) -> Result<Vec<Node>> {
+        let fleet = &self.fleet;
+        let grants: std::collections::HashMap<&str, &Grant> =
+            fleet.allocation.nodes.iter().map(|grant| (grant.name.as_str(), grant)).collect();
+        let found = fleet.hosts.iter().zip(fleet.agents.iter().flatten());
+        let mut nodes: Vec<Node> = found
+            .map(|(host, (_, hello))| site::node(grants[host.as_str()], &hello.resources))
+            .collect();
+        if self.options.purpose == Purpose::Run {
+            return Ok(nodes);
+        }
+        // A pool has no more memory than it asked for, and room for as many ranks as it asked for.
+        let shape = &self.options.request.shape;
+        let plan = farspan_plan::place(shape, self.tasks(nodes.len()), &nodes, Sharing::Whole)
+            .map_err(Error::usage)?;
+        for placed in plan.nodes {
+            let node = &mut nodes[placed.index];
+            (node.memory, node.usable) = (placed.share.memory.max(Size(1)), placed.share.usable);
+            if placed.ranks.len() > node.cpus.len() {
+                (node.cpus, node.bindable) =
+                    (Node::anonymous_cpus(placed.ranks.len() as u32), false);
+            }
+        }
+        Ok(nodes)
+    }
+
+    fn address(&self, node: usize) -> String {
+        let address = self.fleet.agents[node].as_ref().and_then(|(_, hello)| hello.address);
+        address.map_or("127.0.0.1".into(), |address| address.to_string())
+    }
+
+    fn welcome(&self, node: usize) -> Welcome {
+        Welcome {
+            pool: self.slot.name.clone(),
+            id: self.id.clone(),
+            host: self.fleet.hosts[node].clone(),
+            address: self.address(node),
+            scheduler: self.options.site.scheduler.map(|scheduler| scheduler.name().into()),
+            starter_environment: self.fleet.forwarded.clone(),
+            restarts: self.options.batch.as_ref().map_or(0, |batch| batch.attempt),
+        }
+    }
+
+    fn end(mut self, outcome: Outcome) {
+        self.record.record(None, Event::Closed { outcome });
+        self.flush_record();
+        let _ = std::fs::remove_file(self.slot.directory.join(TICKET_FILE));
+        self.hub.flush();
+        // Clients that agents relay for must hear how their steps ended.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while self.hub.is_backed_up() && Instant::now() < deadline {
+            self.hub.wait(Some(deadline));
+            self.hub.flush();
+        }
+        self.hub.close_all_but(self.owner);
+        // A starter goes on waiting for a node that is lost or never started.
+        let patience = Duration::from_millis(if self.intact { 10_000 } else { 500 });
+        let mut helpers: Vec<_> = self.fleet.runs.iter_mut().map(|run| &mut run.helper).collect();
+        if !helper::dismiss(&mut helpers, &mut self.hub, patience)
+            && let Some(starter) = &self.fleet.starter
+        {
+            starter.clean_up(&self.options.site.here.hurried(), &self.fleet.identities());
+        }
+        self.release();
+    }
+}
