@@ -1,3 +1,127 @@
 //! The `farspan` command: arguments in, words and tables out.
 
-fn main() {}
+mod builtin;
+mod doctor;
+mod each;
+mod jobs;
+mod nodes;
+mod pool;
+mod preview;
+mod request;
+mod run;
+mod signals;
+mod site;
+mod step;
+mod submit;
+mod words;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use farspan_launch::agent::{self, AgentOptions};
+use farspan_launch::batch::Batch;
+use farspan_launch::{Context, Outcome};
+
+/// Starts a program across the nodes of any cluster, right the first time.
+#[derive(Parser)]
+#[command(name = "farspan", version, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program now, and stream its output
+    #[command(
+        override_usage = "farspan run [OPTIONS] PROGRAM [ARGS]... [: [-n N] PROGRAM [ARGS]...]..."
+    )]
+    Run(Box<run::RunArgs>),
+    /// Queue a batch job, and print its id
+    Submit(Box<submit::SubmitArgs>),
+    /// Keep agents up while a command runs, so that each `farspan run` in it is a quick step
+    Pool(Box<pool::PoolArgs>),
+    /// Show jobs and steps
+    Status(jobs::StatusArgs),
+    /// Wait for jobs or steps, and exit as the first that failed
+    Wait(jobs::WaitArgs),
+    /// Show the output of jobs or steps
+    Logs(jobs::LogsArgs),
+    /// Stop jobs or steps, or send their ranks a signal
+    Kill(jobs::KillArgs),
+    /// Check that locales start and reach each other here
+    Hello(Box<run::HelloArgs>),
+    /// Measure how fast locales communicate here
+    Bench(Box<run::BenchArgs>),
+    /// Show what Farspan sees here, and what it would choose
+    Doctor(Box<doctor::DoctorArgs>),
+    Nodes(Box<nodes::NodesArgs>),
+    #[command(hide = true)]
+    RankBench(builtin::BenchArgs),
+    #[command(hide = true)]
+    Batch {
+        directory: PathBuf,
+        #[arg(long)]
+        entered: bool,
+    },
+}
+
+/// How this process was asked to do what it is doing.
+pub struct Invocation {
+    /// The arguments after the program's name.
+    pub arguments: Vec<OsString>,
+    /// The batch job that they were queued for.
+    pub batch: Option<Batch>,
+}
+
+/// A command's error is the outcome to report; success needs no words.
+pub type Done = Result<(), Outcome>;
+
+/// This program, at the path that every node is expected to have it.
+pub fn executable() -> farspan_launch::Result<PathBuf> {
+    std::env::current_exe().cannot(|| "find the farspan program")
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    // These are started once per node or rank, and have no use for the parser.
+    let done = match arguments.first().and_then(|word| word.to_str()) {
+        Some("agent") => {
+            AgentOptions::parse(&arguments[1..]).and_then(|options| agent::run(&options))
+        }
+        Some("hold") => farspan_launch::hold(),
+        Some("rank-hello") => return builtin::hello(),
+        _ => return dispatch(Invocation { arguments, batch: None }),
+    };
+    words::conclude(done.map_err(Outcome::from))
+}
+
+fn dispatch(invocation: Invocation) -> ExitCode {
+    let cli =
+        Cli::parse_from(std::iter::once("farspan".into()).chain(invocation.arguments.clone()));
+    words::conclude(match cli.command {
+        Command::Run(args) => run::run(*args, &invocation),
+        Command::Submit(args) => submit::submit(*args, &invocation),
+        Command::Pool(args) => pool::pool(*args),
+        Command::Status(args) => jobs::status(&args),
+        Command::Wait(args) => jobs::wait(&args),
+        Command::Logs(args) => jobs::logs(&args),
+        Command::Kill(args) => jobs::kill(&args),
+        Command::Hello(args) => run::hello(*args),
+        Command::Bench(args) => run::bench(*args),
+        Command::Doctor(args) => doctor::doctor(&args),
+        Command::Nodes(args) => return nodes::run(*args),
+        Command::RankBench(args) => return builtin::bench(&args),
+        Command::Batch { directory, entered } => match submit::enter(&directory, entered) {
+            Ok(batch) => {
+                return dispatch(Invocation {
+                    arguments: batch.arguments.clone(),
+                    batch: Some(batch),
+                });
+            }
+            Err(error) => Err(error.into()),
+        },
+    })
+}

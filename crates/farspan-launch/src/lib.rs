@@ -25,6 +25,7 @@ mod site;
 mod step;
 mod surroundings;
 pub mod template;
+mod tenant;
 
 pub use client::{Client, Console, Each, EachEvent, Sender, attach, detach};
 pub use environment::Environment;
@@ -39,3 +40,4 @@ pub use settings::Settings;
 pub use site::Site;
 pub use step::{Program, StepId, StepSpec};
 pub use surroundings::Here;
+pub use tenant::Tenant;

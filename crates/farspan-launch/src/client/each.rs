@@ -30,8 +30,8 @@ pub struct Each {
 pub enum EachEvent<'a> {
     /// Something that a person should be told.
     Remark(&'a str),
-    /// Output is about to be written.
-    Output,
+    /// There is output, which the caller must write by calling this, once it has made room.
+    Output(&'a mut dyn FnMut()),
     /// A command has ended.
     Ended {
         /// Its line number.
@@ -162,11 +162,12 @@ impl Each {
             })? {
                 None => console.tick(),
                 Some(Notice::Output(step, chunk, receipt)) => {
-                    tell(EachEvent::Output);
                     let label =
                         accepted.get(&step).filter(|_| label).map(|(line, _)| format!("[{line}] "));
                     receipt.into_iter().for_each(|receipt| client.send(Order::Consumed(receipt)));
-                    console.show(step, &label.unwrap_or_default(), &chunk)
+                    let (label, mut written) = (label.unwrap_or_default(), Ok(()));
+                    tell(EachEvent::Output(&mut || written = console.show(step, &label, &chunk)));
+                    written
                 }
                 Some(Notice::Ended(step, outcome)) => {
                     let written = console.end_step(step);

@@ -73,9 +73,8 @@ impl Coordinator {
         let staffed = running.is_staffed();
         match complaint {
             Some(Error { status, message }) if staffed => {
-                if running.verdict.take_if(|verdict| verdict.cause == Cause::NodeLost).is_some()
-                    || !running.is_ending()
-                {
+                let lost = running.verdict.take_if(|verdict| verdict.cause == Cause::NodeLost);
+                if lost.is_some() || !running.is_ending() {
                     self.fail(id, Outcome::new(Cause::Exited, status, message));
                 }
             }

@@ -64,6 +64,21 @@ impl Jobs {
         }
     }
 
+    /// The steps that a process in `pool` can wait for, each with its status if it has ended: in a
+    /// step, those that the step started, and otherwise those that no step did.
+    pub fn awaitable_steps(&self, pool: &Subject) -> Result<Vec<(Subject, Option<Status>)>> {
+        let own = std::env::var("FARSPAN_STEP").ok();
+        let steps = self.status(pool, true)?.steps.into_iter().filter(|step| step.parent == own);
+        let awaitable = |status: Status| {
+            let step = status.id.rsplit_once('.').and_then(|(_, step)| step.parse().ok());
+            (
+                Subject { step, ..pool.clone() },
+                Some(status).filter(|status| status.outcome.is_some()),
+            )
+        };
+        Ok(steps.map(awaitable).collect())
+    }
+
     /// Asks a pool why one of its steps has not started.
     pub fn why_waiting(&self, subject: &Subject) -> Option<String> {
         let (client, step) = (Client::reach(&subject.slot)?, subject.step?);
@@ -119,7 +134,7 @@ impl Jobs {
     /// Stops a job or a step, with no grace if `at_once`, and waits until all of it is gone.
     /// One that has ended already is left as it is.
     pub fn kill(&self, subject: &Subject, at_once: bool) -> Result<()> {
-        let before = self.status(subject, true)?;
+        let before = self.status(subject, false)?;
         if before.outcome.is_some() {
             return Ok(());
         }

@@ -60,6 +60,8 @@ pub struct Status {
     pub nodes: Vec<Placed>,
     /// For a step that has ended, the most memory that any one of its processes held.
     pub peak_memory: Option<Size>,
+    /// For a step, the id of the step that started it.
+    pub parent: Option<String>,
     /// A job's steps, or an array's elements, if they were asked for.
     pub steps: Vec<Status>,
 }
@@ -106,6 +108,7 @@ impl Status {
             hosts,
             nodes,
             peak_memory,
+            parent: None,
             steps,
         }
     }
@@ -131,6 +134,7 @@ impl Status {
             hosts: hostlist::compress(step.nodes.iter().map(|node| &node.host)),
             peak_memory: step.ended.map(|_| step.peak),
             nodes: step.nodes,
+            parent: step.parent.map(|parent| format!("{}.{parent}", job.id)),
             ..Self::new(format!("{}.{id}", job.id), step.name, step.command, step.queued, finding)
         }
     }

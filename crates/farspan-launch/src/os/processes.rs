@@ -7,6 +7,7 @@ use std::process::ExitStatus;
 use farspan_plan::Size;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
+use rustix::process::{WaitId, WaitIdOptions};
 
 /// Sends a signal to one process. One that is gone already needs none.
 pub fn kill(pid: u32, signal: i32) {
@@ -64,6 +65,14 @@ pub fn reap() -> Reaped {
             ExitStatus::from_raw(status),
             Size((usage.ru_maxrss as u64) << 10),
         ),
+    }
+}
+
+/// Waits for a child to end but leaves it unreaped, so that its id is not given to another.
+pub fn await_exit(pid: u32) {
+    if let Some(pid) = rustix::process::Pid::from_raw(pid as i32) {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let _ = rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(pid), options));
     }
 }
 

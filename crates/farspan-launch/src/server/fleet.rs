@@ -123,7 +123,7 @@ impl Fleet {
                 ));
             }
             (Some(Delivery::Variable), Some(ticket)) => {
-                drop(process.env(TICKET_VARIABLE, ticket.encode()))
+                process.env(TICKET_VARIABLE, ticket.encode());
             }
             _ => {}
         }
