@@ -187,6 +187,9 @@ impl Candidate {
             _ if self.max_transfer < MAX_MESSAGE => {
                 format!("its messages hold only {} bytes", self.max_transfer)
             }
+            _ if query.atomics && self.provider.ends_with("ofi_rxd") => {
+                "ofi_rxd's atomics crash their target".into()
+            }
             _ if self.key_size > 8 => "its memory keys are longer than 8 bytes".into(),
             _ => return None,
         })

@@ -26,6 +26,7 @@
 //! | work on your own part, and reach the rest in bulk | [`DistArray`], [`Grid`] |
 //! | read and write anywhere at any time | [`SharedArray`], [`AtomicArray`], [`scope`], [`fence`] |
 //! | synchronise and combine | [`Team`] |
+//! | test on several locales | [`test()`] |
 //! | bind another language | [`raw`] |
 
 mod access;
@@ -43,6 +44,7 @@ mod per_locale;
 pub mod raw;
 mod region;
 mod team;
+mod testing;
 mod transport;
 
 pub use array::Layout::{self, Block, Cyclic, Rows};
@@ -59,3 +61,4 @@ pub use op::Op;
 pub use per_locale::PerLocale;
 pub use team::Team;
 pub use team::exchange::Outbox;
+pub use testing::{Report, Test, test};

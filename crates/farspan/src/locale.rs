@@ -12,7 +12,8 @@ use crate::job;
 /// farspan::run(|| {
 ///     let last = farspan::locales().next_back().unwrap();
 ///     println!("{last} is on {}, reached by {}", last.hostname(), last.transport());
-///     Ok(assert_eq!(farspan::here(), farspan::locale(0)))
+///     assert_eq!(farspan::here(), farspan::locale(0));
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

@@ -19,7 +19,8 @@ use crate::{Result, job};
 ///     while !answer.test() {
 ///         // Other work goes here.
 ///     }
-///     Ok(assert_eq!(answer.wait()?, 42))
+///     assert_eq!(answer.wait()?, 42);
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

@@ -25,7 +25,8 @@ struct Hold {
 ///     let visitors = farspan::PerLocale::new(team, Mutex::new(Vec::new()))?;
 ///     visitors.on(team.locale(0), team.rank(), |list, rank| list.lock().unwrap().push(rank)).wait()?;
 ///     visitors.batch(team, |list, rank| list.lock().unwrap().push(rank), |out| out.push(0, team.rank()))?;
-///     Ok(assert!(team.rank() > 0 || visitors.lock().unwrap().len() == 2 * team.size()))
+///     assert!(team.rank() > 0 || visitors.lock().unwrap().len() == 2 * team.size());
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

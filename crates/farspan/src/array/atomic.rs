@@ -73,7 +73,8 @@ pub(super) fn describe<T: Atom>(op: AtomicOp, operand: T, comparand: T) -> Atomi
 ///         counters.at(9).unordered().add(1); // many share a message
 ///     }
 ///     team.barrier()?;
-///     Ok(assert_eq!(counters.at(9).load(), 1000 * team.size() as u64))
+///     assert_eq!(counters.at(9).load(), 1000 * team.size() as u64);
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

@@ -75,7 +75,8 @@ impl<const D: usize> Mesh<D> {
 ///     let [rows, columns] = grid.owned();
 ///     assert_eq!(grid.interior(), grid.owned());
 ///     grid.row_mut([rows.start, columns.start], columns.len()).fill(0);
-///     Ok(assert_eq!(grid.row([rows.start, columns.start], 1), [0]))
+///     assert_eq!(grid.row([rows.start, columns.start], 1), [0]);
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

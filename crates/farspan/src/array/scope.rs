@@ -16,7 +16,8 @@ use crate::region::{Completion, Group};
 ///     let array = farspan::SharedArray::zeroed(team, farspan::Cyclic(team.size()))?;
 ///     array.put_unordered(team.rank(), 5);
 ///     farspan::fence();
-///     Ok(assert_eq!(array.get(team.rank()), 5))
+///     assert_eq!(array.get(team.rank()), 5);
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```
@@ -52,7 +53,8 @@ impl Drop for Scope<'_> {
 ///         scope.read(&squares, 3, &mut two);
 ///         scope.write(&squares, 0, &[0, 1]);
 ///     });
-///     Ok(assert_eq!((one, two), (2500, [9, 16])))
+///     assert_eq!((one, two), (2500, [9, 16]));
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

@@ -25,7 +25,8 @@ use crate::{Op, Result, Team};
 ///         array.put_unordered(0, 6.0); // complete at the next fence or barrier
 ///     }
 ///     team.barrier()?;
-///     Ok(assert_eq!([99, 11, 30, 59, 0].map(|i| array.get(i)), [1.5, 2.0, 4.0, 5.0, 6.0]))
+///     assert_eq!([99, 11, 30, 59, 0].map(|i| array.get(i)), [1.5, 2.0, 4.0, 5.0, 6.0]);
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```
@@ -115,7 +116,8 @@ impl<T: Element> SharedArray<T> {
     ///     let flags = AtomicArray::zeroed(team, Block(team.size()))?;
     ///     boxes.write_with_signal(2 * next, &[7, 8], flags.at(next), Signal::Set(1));
     ///     flags.at(me).wait_until(|flag| flag == 1);
-    ///     Ok(assert_eq!(boxes.get(2 * me + 1), 8))
+    ///     assert_eq!(boxes.get(2 * me + 1), 8);
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```

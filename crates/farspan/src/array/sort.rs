@@ -23,7 +23,8 @@ impl<T: Element> DistArray<T> {
     ///     array.sort(team)?;
     ///     assert!(array.iter().all(|(index, &value)| value == index));
     ///     array.sort_by(team, |a, b| b.cmp(a))?;
-    ///     Ok(assert!(array.iter().all(|(index, &value)| value == 99 - index)))
+    ///     assert!(array.iter().all(|(index, &value)| value == 99 - index));
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```

@@ -268,7 +268,8 @@ pub fn on<A: Wire, R: Wire>(at: Locale, args: A, body: fn(A) -> R) -> Op<R> {
 ///
 /// farspan::run(|| {
 ///     let ticket = farspan::on_fast(farspan::locale(0), (), |()| TICKETS.fetch_add(1, Relaxed)).wait()?;
-///     Ok(assert_eq!(ticket, 0))
+///     assert_eq!(ticket, 0);
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```
@@ -298,7 +299,8 @@ unsafe fn invoke_team<A: Wire, R: Wire>(
 /// ```
 /// farspan::run(|| {
 ///     let totals = farspan::spmd(10, |team, each: usize| team.all_reduce(each, |a, b| a + b))?;
-///     Ok(assert!(totals.iter().all(|&total| total == 10 * farspan::locales().len())))
+///     assert!(totals.iter().all(|&total| total == 10 * farspan::locales().len()));
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

@@ -75,7 +75,8 @@ impl Drop for Outer {
 ///         }
 ///         Ok(())
 ///     });
-///     Ok(assert!(outcome.is_err()))
+///     assert!(outcome.is_err());
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```

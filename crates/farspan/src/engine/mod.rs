@@ -100,10 +100,11 @@ impl Engine {
         let mut active = self.flush();
         let inbox = self.node.inbox;
         let mut packets = 0;
-        // SAFETY: `&mut self` makes this thread the only receiver.
-        while packets < 64
-            && unsafe { inbox.ring.pop(|from, packet| self.handle(from as usize, packet)) }
-        {
+        while packets < 64 {
+            // SAFETY: `&mut self` makes this thread the only receiver.
+            if !unsafe { inbox.ring.pop(|from, packet| self.handle(from as usize, packet)) } {
+                break;
+            }
             packets += 1;
         }
         // Polling the network can take a system call, which a neighbour should not have to wait for.

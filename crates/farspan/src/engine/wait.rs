@@ -16,6 +16,8 @@ const SPIN: Duration = Duration::from_micros(40);
 const PATIENCE: Duration = Duration::from_millis(1);
 const MOST_PATIENCE: Duration = Duration::from_millis(16);
 const BRIEF_SLEEP: Duration = Duration::from_micros(200);
+/// A poll that took this long was moving data, though RMA raises no event at its target.
+pub(super) const BUSY_POLL: Duration = Duration::from_micros(40);
 /// A yield that took this long let another thread run.
 const SHARED_YIELD: Duration = Duration::from_micros(2);
 /// A yield that took this long gave a whole time slice away. A sleeper would have been woken sooner.
@@ -78,7 +80,8 @@ impl Pace {
         }
     }
 
-    fn give_way(&mut self) {
+    /// Returns the time afterwards.
+    fn give_way(&mut self) -> Instant {
         let before = Instant::now();
         thread::yield_now();
         let (taken, habits) = (before.elapsed(), &mut self.habits);
@@ -89,6 +92,7 @@ impl Pace {
         } else {
             habits.penalty = habits.penalty.saturating_sub(1);
         }
+        before + taken
     }
 }
 
@@ -150,7 +154,8 @@ impl Guard<'_> {
                 ready(&mut engine)
             });
             if !done {
-                now = Instant::now();
+                let before = std::mem::replace(&mut now, Instant::now());
+                active |= now - before > BUSY_POLL && engine.network.is_some();
             }
             if done || now - pace.began > limit {
                 HABITS.set(pace.habits);
@@ -176,12 +181,13 @@ impl Guard<'_> {
                     pace.patience = PATIENCE;
                 }
                 engine.attend(woke);
+                now = woke;
                 continue;
             }
             engine.attend(now);
             drop(engine);
             if !spin {
-                pace.give_way();
+                now = pace.give_way();
             }
             engine = shared.lock_politely();
         }

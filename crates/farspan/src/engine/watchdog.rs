@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::wait::BUSY_POLL;
 use super::{Engine, Shared};
 use crate::job;
 use crate::os::{self, Alarm, Source};
@@ -16,7 +17,7 @@ const SHORTEST: Duration = Duration::from_micros(120);
 const LONGEST: Duration = Duration::from_millis(1);
 /// The longest gap between polls of a provider that has no wait descriptor, and of one that has: not all
 /// of a provider's own work shows on the descriptor.
-const BLIND_TICK: Duration = Duration::from_millis(10);
+const BLIND_TICK: Duration = Duration::from_millis(5);
 const IDLE_TICK: Duration = Duration::from_millis(200);
 
 pub(crate) struct Watchdog {
@@ -158,10 +159,11 @@ impl Shared {
                 return !engine.watchdog.stopped;
             }
             let active = engine.poll();
-            if active {
+            let moved_data = engine.network.is_some() && now.elapsed() > BUSY_POLL;
+            if active || moved_data {
                 engine.watchdog.tick = SHORTEST;
             }
-            if source == Source::Network {
+            if source == Source::Network || moved_data {
                 // RMA raises no event here, yet more may follow, which a polling thread serves sooner.
                 engine.wake_watchers();
                 engine.wake_idle_server();

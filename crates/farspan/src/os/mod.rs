@@ -47,3 +47,9 @@ pub(crate) fn exit_now(status: i32) -> ! {
     // SAFETY: _exit has no preconditions.
     unsafe { libc::_exit(status) }
 }
+
+/// Has this process killed when the thread that started it ends.
+pub(crate) fn die_with_parent() {
+    // Without it the process still ends, when its starter's socket closes.
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+}

@@ -256,7 +256,8 @@ impl Team {
     /// farspan::run_spmd(|team| {
     ///     let mut ranks = [team.rank(); 3];
     ///     team.broadcast_slice(0, &mut ranks)?;
-    ///     Ok(assert_eq!(ranks, [0; 3]))
+    ///     assert_eq!(ranks, [0; 3]);
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```
@@ -286,7 +287,8 @@ impl Team {
     /// ```
     /// farspan::run_spmd(|team| {
     ///     let greatest = team.reduce(0, team.rank(), usize::max)?;
-    ///     Ok(assert_eq!(greatest, (team.rank() == 0).then_some(team.size() - 1)))
+    ///     assert_eq!(greatest, (team.rank() == 0).then_some(team.size() - 1));
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```
@@ -324,7 +326,8 @@ impl Team {
     /// farspan::run_spmd(|team| {
     ///     let mut counts = [1, 2];
     ///     team.all_reduce_slice(&mut counts, |a, b| a + b)?;
-    ///     Ok(assert_eq!(counts, [team.size(), 2 * team.size()]))
+    ///     assert_eq!(counts, [team.size(), 2 * team.size()]);
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```
@@ -412,7 +415,8 @@ impl Team {
     /// ```
     /// farspan::run_spmd(|team| {
     ///     let parts: Vec<_> = (0..team.size()).map(|to| vec![team.rank(); to + 1]).collect();
-    ///     Ok(assert_eq!(team.all_to_all(&parts)?[0], vec![0; team.rank() + 1]))
+    ///     assert_eq!(team.all_to_all(&parts)?[0], vec![0; team.rank() + 1]);
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```

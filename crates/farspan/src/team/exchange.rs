@@ -251,7 +251,8 @@ impl Team {
     ///         |word: String| words.push(word),
     ///         |out| "to be or not".split(' ').for_each(|word| out.push(word.len() % team.size(), word.into())),
     ///     )?;
-    ///     Ok(assert_eq!(team.all_reduce(words.len(), |a, b| a + b)?, 4 * team.size()))
+    ///     assert_eq!(team.all_reduce(words.len(), |a, b| a + b)?, 4 * team.size());
+    ///     Ok(())
     /// })?;
     /// # farspan::Result::Ok(())
     /// ```

@@ -29,7 +29,8 @@ use crate::{Error, Locale, Result, job};
 /// farspan::run_spmd(|team| {
 ///     let half = team.split(team.rank() % 2, team.rank())?;
 ///     let ranks = half.all_gather(team.rank())?;
-///     Ok(assert_eq!(ranks[half.rank()], team.rank()))
+///     assert_eq!(ranks[half.rank()], team.rank());
+///     Ok(())
 /// })?;
 /// # farspan::Result::Ok(())
 /// ```
