@@ -14,7 +14,7 @@ pub(crate) struct Source {
     pub path: PathBuf,
     /// Without the byte-order mark.
     pub text: String,
-    /// What precedes `text` on disk; `None` if the file is not UTF-8, so an edit would recode it.
+    /// What precedes `text` on disk; `None` if it was recoded, so that an edit would change every line.
     pub prefix: Option<&'static str>,
 }
 
@@ -38,7 +38,7 @@ impl Source {
         {
             return Err(too_large());
         }
-        let source = match String::from_utf8(bytes) {
+        let mut source = match String::from_utf8(bytes) {
             Ok(text) => match text.strip_prefix('\u{feff}') {
                 Some(rest) => Self { prefix: Some("\u{feff}"), ..Self::new(path, rest) },
                 None => Self::new(path, text),
@@ -52,6 +52,9 @@ impl Source {
             return Err(Error(format!(
                 "{name} is not text; unpack it if it is compressed, or save it as UTF-8"
             )));
+        }
+        if !source.text.contains('\n') && source.text.contains('\r') {
+            (source.text, source.prefix) = (source.text.replace('\r', "\n"), None);
         }
         Ok(source)
     }

@@ -143,10 +143,13 @@ pub fn fit(fit: &Fit) -> String {
 }
 
 pub fn replay(comparison: &Comparison) -> String {
-    let span = |seconds: f64| time::show(Duration::from_secs(seconds.round() as u64));
+    let span = |seconds: f64| {
+        let unit = [3600.0, 60.0].into_iter().find(|unit| seconds >= 24.0 * unit).unwrap_or(1.0);
+        time::show(Duration::from_secs_f64((seconds / unit).round() * unit))
+    };
     let measure =
         |name: &str, value: &dyn Fn(&Run) -> Option<f64>, show: &dyn Fn(f64) -> String| {
-            let first = value(&comparison.runs[0]).filter(|&first| first > 0.0);
+            let first = value(&comparison.runs[0]).filter(|&first| show(first) != show(0.0));
             let cell = |(index, run): (usize, &Run)| {
                 let change = first.zip(value(run)).filter(|_| index > 0);
                 let change = change.map_or(String::new(), |(first, own)| {

@@ -73,6 +73,9 @@ pub(super) fn interpret(path: &Path, conf: Conf, cgroup: Conf) -> Result<Cluster
         counts_memory: selection.contains("memory"),
         counts_cores: !selection.contains("cr_cpu"),
         register_percent: register_percent(&conf)?,
+        trusts_configuration: conf.get("SlurmdParameters").is_some_and(|pair| {
+            pair.items().any(|item| item.eq_ignore_ascii_case("config_overrides"))
+        }),
         stop_seconds: conf.get("SuspendTimeout").map_or(Ok(30), seconds)?.max(0),
         conf,
         cgroup,

@@ -117,6 +117,8 @@ pub struct Cluster {
     pub(crate) counts_cores: bool,
     /// `node_reg_mem_percent`, if set.
     pub(crate) register_percent: Option<f64>,
+    /// `config_overrides`: nodes register whatever they report.
+    pub(crate) trusts_configuration: bool,
     /// `SuspendTimeout`: how long a stopping node is unavailable.
     pub(crate) stop_seconds: i64,
 }
@@ -190,11 +192,8 @@ impl Cluster {
 
     /// The least share of `RealMemory` that a node of `group` must report, in percent.
     pub(crate) fn register_percent_of(&self, group: &Group) -> f64 {
-        let overrides = self.conf.get("SlurmdParameters").is_some_and(|pair| {
-            pair.items().any(|item| item.eq_ignore_ascii_case("config_overrides"))
-        });
         let default = if group.cloud { 90.0 } else { 100.0 };
-        if overrides { 0.0 } else { self.register_percent.unwrap_or(default) }
+        if self.trusts_configuration { 0.0 } else { self.register_percent.unwrap_or(default) }
     }
 
     /// Where to point when a setting is absent.

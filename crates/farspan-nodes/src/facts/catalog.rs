@@ -12,6 +12,8 @@ use crate::source::Source;
 const ORIGINS: &str = "the JSON output of `aws ec2 describe-instance-types`, \
     `gcloud compute machine-types list --format=json` or `az vm list-skus`";
 
+const LONGEST_HOST: usize = 255;
+
 /// A kind of cloud machine, as its vendor advertises it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct MachineType {
@@ -28,6 +30,7 @@ pub(crate) struct MachineType {
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
     types: BTreeMap<String, MachineType>,
+    by_slug: BTreeMap<String, String>,
     files: Vec<PathBuf>,
 }
 
@@ -42,6 +45,8 @@ impl Catalog {
                 source.at(error.line().max(1)).error(format!("{cause}; a catalogue is {ORIGINS}"))
             })?;
             found |= !types.is_empty();
+            self.by_slug
+                .extend(types.iter().map(|machine| (slug(&machine.name), machine.name.clone())));
             self.types
                 .extend(types.into_iter().map(|machine| (machine.name.to_lowercase(), machine)));
         }
@@ -78,9 +83,13 @@ impl Catalog {
 
     /// The type with the longest name that is spelt out in a host's name, as in `od-m5-large-7`.
     pub fn named_in(&self, host: &str) -> Option<&MachineType> {
-        let host = format!("-{}-", slug(host));
-        let named = |machine: &&MachineType| host.contains(&format!("-{}-", slug(&machine.name)));
-        self.types.values().filter(named).max_by_key(|machine| machine.name.len())
+        let host = slug(host.get(..LONGEST_HOST).unwrap_or(host));
+        let words: Vec<_> = host.split('-').collect();
+        let phrases =
+            (0..words.len()).flat_map(|first| (first..words.len()).map(move |last| first..=last));
+        let named =
+            phrases.filter_map(|phrase| self.find(self.by_slug.get(&words[phrase].join("-"))?));
+        named.max_by_key(|machine| machine.name.len())
     }
 }
 

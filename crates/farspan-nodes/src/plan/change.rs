@@ -34,7 +34,7 @@ impl FileChange {
             }
             let Some(prefix) = present.as_ref().map_or(Some(""), |present| present.prefix) else {
                 return Err(Error(format!(
-                    "{} is not UTF-8, and an edit would garble it; convert it with iconv",
+                    "{} is not UTF-8 with LF or CRLF line ends, and an edit would garble it; convert it first",
                     path.display()
                 )));
             };

@@ -70,6 +70,8 @@ struct Engine<'a> {
     waiting: Vec<usize>,
     /// Segments that an older, waiting job has a claim on.
     held: Vec<bool>,
+    /// Segments that have more to offer than when the waiting jobs were last tried.
+    eased: Vec<bool>,
     chosen: Vec<usize>,
     history: History,
 }
@@ -99,6 +101,7 @@ pub(super) fn run<'a>(
         arrivals,
         boot_seconds: settings.boot_seconds,
         held: vec![false; nodes.segment_count()],
+        eased: vec![false; nodes.segment_count()],
         nodes,
         states,
         events: BinaryHeap::new(),
@@ -134,7 +137,10 @@ impl Engine<'_> {
             match event {
                 Event::JobEnds(job) => self.end(job as usize, now),
                 Event::IdleTimeIsUp(node) => self.stop_if_idle(node as usize, now),
-                Event::NodeHasStopped(node) => self.nodes.finish_stop(node as usize),
+                Event::NodeHasStopped(node) => {
+                    self.nodes.finish_stop(node as usize);
+                    self.eased[self.nodes.segment_of(node as usize)] = true;
+                }
             }
             freed |= !matches!(event, Event::IdleTimeIsUp(_));
             // Jobs that end together free their nodes together, before any of them is stopped.
@@ -201,8 +207,9 @@ impl Engine<'_> {
             .map(|queue| Reverse((self.queues[queue].jobs[0], queue)))
             .collect();
         while let Some(Reverse((job, queue))) = heads.pop() {
-            let all_held = self.queues[queue].segments.iter().all(|&segment| self.held[segment]);
-            if !all_held && self.start(job, now) {
+            let promising = |&segment: &usize| self.eased[segment] && !self.held[segment];
+            if self.queues[queue].segments.iter().any(promising) && self.start(job, now) {
+                self.queues[queue].segments.iter().for_each(|&segment| self.eased[segment] = true);
                 self.queues[queue].jobs.pop_front();
                 heads.extend(self.queues[queue].jobs.front().map(|&next| Reverse((next, queue))));
             } else {
@@ -210,12 +217,14 @@ impl Engine<'_> {
                 self.waiting.push(queue);
             }
         }
+        self.eased.fill(false);
     }
 
     fn end(&mut self, index: usize, now: i64) {
         let (arrival, first) = (&self.arrivals[index], self.history.started[index].1);
         for &node in &self.history.nodes[first..first + arrival.job.nodes as usize] {
             self.nodes.release(node, share(self.cluster, arrival, node));
+            self.eased[self.nodes.segment_of(node)] = true;
             let state = &mut self.states[node];
             (state.jobs, state.idle_since) = (state.jobs - 1, now);
             if state.jobs == 0 && state.idle_seconds >= 0 && !state.timed {

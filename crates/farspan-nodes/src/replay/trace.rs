@@ -158,7 +158,7 @@ impl Trace {
             present.ok_or_else(|| lacks(&format!("this header has {what}")))?;
         }
 
-        let mut partitions = HashMap::new();
+        let (mut partitions, mut last_job) = (HashMap::new(), String::new());
         table.for_each(|row| {
             if row.overflows() || row.width() < table.columns.len() {
                 return Err(row.at().error(format!(
@@ -167,9 +167,12 @@ impl Trace {
                 )));
             }
             let cell = |column: Option<usize>| column.map_or("", |column| row.cell(column));
-            if cell(id).contains('.') {
-                return Ok(()); // a step
+            // A step follows its job. Any other dot is from a spreadsheet's way with numbers.
+            let is_step = |(job, step): (&str, &str)| job == last_job || step.starts_with(char::is_alphabetic);
+            if cell(id).split_once('.').is_some_and(is_step) {
+                return Ok(());
             }
+            cell(id).clone_into(&mut last_job);
             let (began, ended) = (moment(row, cell(start))?, moment(row, cell(end))?);
             let seconds = match (began, ended) {
                 (None, _) if start.is_some() => None,

@@ -1,13 +1,17 @@
 //! Which nodes Slurm's `select/cons_tres` gives a job, without a topology plugin.
 //!
-//! Running nodes come before stopped ones, and lower weights first. Among equals Slurm looks at
-//! runs of usable nodes that are neighbours by name, takes the smallest run that suffices (else the
-//! largest), and within it the first nodes, or for a single node the tightest.
+//! Running nodes come before stopped ones, and lower weights first; `runs` chooses among equals.
+
+mod room;
+mod runs;
 
 use std::ops::Range;
 use std::str::FromStr;
 
 use fixedbitset::FixedBitSet;
+
+use room::Room;
+use runs::{Run, Stretch, Wanted, take_best_runs};
 
 use crate::config::{Cluster, Group, Memory, Partition};
 use crate::job::{Job, Share};
@@ -47,23 +51,8 @@ struct Segment {
     started: usize,
     /// Stopped and free to start, counted from the segment's first node.
     stopped: FixedBitSet,
-    /// Started, with a CPU and some memory to spare.
-    open: FixedBitSet,
-}
-
-/// Neighbouring nodes that each offer a job the same number of CPUs.
-#[derive(Clone, Copy)]
-struct Stretch {
-    first: usize,
-    count: u32,
-    cpus: u32,
-}
-
-/// Stretches that touch.
-struct Run {
-    stretches: Range<usize>,
-    nodes: u32,
-    cpus: i64,
+    /// When the last of them to be started finishes booting.
+    all_ready_at: i64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,28 +66,6 @@ enum Power {
     AllStopped,
     /// Stopped, unlike some of its group in the partition.
     SomeStopped,
-}
-
-/// What a job still lacks.
-struct Wanted {
-    nodes: u32,
-    /// Of a job that may spread over any number of nodes; otherwise enough nodes bring enough CPUs.
-    cpus: i64,
-}
-
-impl Wanted {
-    fn is_met(&self) -> bool {
-        self.nodes == 0 && self.cpus <= 0
-    }
-
-    /// Takes as much of `stretch` as is still wanted.
-    fn take(&mut self, stretch: &Stretch, chosen: &mut Vec<usize>) {
-        let for_cpus = (self.cpus.max(0) as u64).div_ceil(stretch.cpus.max(1).into());
-        let count = u64::from(stretch.count).min(for_cpus.max(self.nodes.into())) as u32;
-        chosen.extend(stretch.first..stretch.first + count as usize);
-        self.nodes = self.nodes.saturating_sub(count);
-        self.cpus -= i64::from(count) * i64::from(stretch.cpus);
-    }
 }
 
 /// A job, where it may run, and when.
@@ -117,10 +84,11 @@ pub(crate) struct Nodes<'a> {
     cluster: &'a Cluster,
     version: SlurmVersion,
     segments: Vec<Segment>,
-    segment_of: Vec<u32>,
+    segment_of: Vec<usize>,
     /// Each partition's segments, by weight and then by name.
     by_weight: Vec<Vec<usize>>,
     free: Vec<Share>,
+    room: Room,
     /// When each started node finishes booting.
     ready_at: Vec<i64>,
     stretches: Vec<Stretch>,
@@ -147,36 +115,52 @@ impl<'a> Nodes<'a> {
         cuts.sort_unstable();
         cuts.dedup();
         let segment = |ends: &[usize]| {
-            let none = FixedBitSet::with_capacity(ends[1] - ends[0]);
-            let mut all = none.clone();
-            all.insert_range(..);
-            let (open, stopped) = if nodes[ends[0]].always_on { (all, none) } else { (none, all) };
-            let started = open.count_ones(..);
-            Segment { nodes: ends[0]..ends[1], group: nodes[ends[0]].group, started, stopped, open }
+            let (first, count) = (&nodes[ends[0]], ends[1] - ends[0]);
+            let mut stopped = FixedBitSet::with_capacity(count);
+            stopped.set_range(.., !first.always_on);
+            let started = if first.always_on { count } else { 0 };
+            Segment {
+                nodes: ends[0]..ends[1],
+                group: first.group,
+                started,
+                stopped,
+                all_ready_at: i64::MIN,
+            }
         };
         let segments: Vec<_> = cuts.windows(2).map(segment).collect();
-        let segment_of: Vec<u32> = (0..)
+        let segment_of: Vec<usize> = (0..)
             .zip(&segments)
             .flat_map(|(index, each)| each.nodes.clone().map(move |_| index))
             .collect();
         let by_weight = |partition: &Partition| {
             let mut members: Vec<_> =
-                partition.nodes.iter().map(|&node| segment_of[node] as usize).collect();
+                partition.nodes.iter().map(|&node| segment_of[node]).collect();
             members.dedup();
             members.sort_by_key(|&index| cluster.groups[segments[index].group].weight);
             members
         };
+        let free: Vec<_> =
+            nodes.iter().map(|node| Share::all_of(&cluster.groups[node.group])).collect();
+        let mut room = Room::new(nodes.len());
+        (0..nodes.len())
+            .filter(|&node| nodes[node].always_on)
+            .for_each(|node| room.set(node, Some(free[node])));
         Self {
             cluster,
             version,
             by_weight: cluster.partitions.iter().map(by_weight).collect(),
-            free: nodes.iter().map(|node| Share::all_of(&cluster.groups[node.group])).collect(),
+            free,
+            room,
             ready_at: vec![i64::MIN; nodes.len()],
             segments,
             segment_of,
             stretches: Vec::new(),
             runs: Vec::new(),
         }
+    }
+
+    pub fn segment_of(&self, node: usize) -> usize {
+        self.segment_of[node]
     }
 
     pub fn segment_count(&self) -> usize {
@@ -224,10 +208,13 @@ impl<'a> Nodes<'a> {
                 if weightless {
                     stretches.sort_unstable_by_key(|stretch| stretch.first);
                 }
-                if self.version == SlurmVersion::From26_05 && job.nodes == 1 && job.states_nodes {
-                    stretches.iter().take(1).for_each(|first| wanted.take(first, chosen));
-                } else if self.cluster.partitions[query.partition].least_loaded {
+                if self.cluster.partitions[query.partition].least_loaded {
                     self.take_least_loaded(&mut stretches, &mut wanted, chosen);
+                } else if self.version == SlurmVersion::From26_05
+                    && job.nodes == 1
+                    && job.states_nodes
+                {
+                    stretches.iter().take(1).for_each(|first| wanted.take(first, chosen));
                 } else {
                     take_best_runs(&stretches, &mut runs, &mut wanted, chosen);
                 }
@@ -244,8 +231,12 @@ impl<'a> Nodes<'a> {
     fn offer(&self, query: &Query, index: usize, power: Power, stretches: &mut Vec<Stretch>) {
         let (segment, job) = (&self.segments[index], query.job);
         let stopped = matches!(power, Power::Stopped | Power::AllStopped | Power::SomeStopped);
-        let candidates = if stopped { &segment.stopped } else { &segment.open };
-        if candidates.is_clear() || !(query.permits)(index, segment.group) {
+        let none = match power {
+            Power::Running | Power::Started => segment.started == 0,
+            Power::Booting => segment.all_ready_at <= query.now,
+            _ => segment.started == segment.nodes.len(),
+        };
+        if none || !(query.permits)(index, segment.group) {
             return;
         }
         let (partition, group) =
@@ -261,7 +252,7 @@ impl<'a> Nodes<'a> {
                 return;
             }
             let (cpus, mut first) = (cpus_offered(&Share::all_of(group)), 0);
-            for end in candidates.zeroes().chain([candidates.len()]) {
+            for end in segment.stopped.zeroes().chain([segment.nodes.len()]) {
                 if end > first {
                     stretches.push(Stretch {
                         first: base + first,
@@ -273,7 +264,8 @@ impl<'a> Nodes<'a> {
             }
             return;
         }
-        for node in candidates.ones().map(|offset| base + offset) {
+        let wants_tightest = job.nodes == 1 && query.spread.is_none() && !partition.least_loaded;
+        for node in self.room.candidates(segment.nodes.clone(), share) {
             let in_state = || {
                 power == Power::Started
                     || (self.ready_at[node] > query.now) == (power == Power::Booting)
@@ -284,6 +276,9 @@ impl<'a> Nodes<'a> {
                     count: 1,
                     cpus: cpus_offered(&self.free[node]),
                 });
+                if wants_tightest && runs::passed_the_best(stretches, job.cpus_per_node()) {
+                    return;
+                }
             }
         }
     }
@@ -339,7 +334,7 @@ impl<'a> Nodes<'a> {
     }
 
     pub fn is_stopped(&self, node: usize) -> bool {
-        let segment = &self.segments[self.segment_of[node] as usize];
+        let segment = &self.segments[self.segment_of[node]];
         segment.stopped[node - segment.nodes.start]
     }
 
@@ -348,84 +343,35 @@ impl<'a> Nodes<'a> {
     }
 
     pub fn start(&mut self, node: usize, ready_at: i64) {
-        self.ready_at[node] = ready_at;
-        self.segments[self.segment_of[node] as usize].started += 1;
-        self.mark(node, false, true);
+        let segment = &mut self.segments[self.segment_of[node]];
+        segment.stopped.remove(node - segment.nodes.start);
+        segment.started += 1;
+        (segment.all_ready_at, self.ready_at[node]) = (ready_at, ready_at);
+        self.room.set(node, Some(self.free[node]));
     }
 
     /// A node on its way down can be neither used nor started.
     pub fn begin_stop(&mut self, node: usize) {
-        self.segments[self.segment_of[node] as usize].started -= 1;
-        self.mark(node, false, false);
+        self.segments[self.segment_of[node]].started -= 1;
+        self.room.set(node, None);
     }
 
     pub fn finish_stop(&mut self, node: usize) {
-        self.mark(node, true, false);
+        let segment = &mut self.segments[self.segment_of[node]];
+        segment.stopped.insert(node - segment.nodes.start);
     }
 
     pub fn take(&mut self, node: usize, share: Share) {
         let free = &mut self.free[node];
-        *free = Share {
-            cpus: free.cpus - share.cpus,
-            gpus: free.gpus - share.gpus,
-            mib: free.mib - share.mib,
-        };
-        let open = free.cpus > 0 && free.mib > 0;
-        self.mark(node, false, open);
+        (free.cpus, free.gpus, free.mib) =
+            (free.cpus - share.cpus, free.gpus - share.gpus, free.mib - share.mib);
+        self.room.set(node, Some(*free));
     }
 
     pub fn release(&mut self, node: usize, share: Share) {
         let free = &mut self.free[node];
-        *free = Share {
-            cpus: free.cpus + share.cpus,
-            gpus: free.gpus + share.gpus,
-            mib: free.mib + share.mib,
-        };
-        self.mark(node, false, true);
-    }
-
-    fn mark(&mut self, node: usize, stopped: bool, open: bool) {
-        let segment = &mut self.segments[self.segment_of[node] as usize];
-        segment.stopped.set(node - segment.nodes.start, stopped);
-        segment.open.set(node - segment.nodes.start, open);
-    }
-}
-
-/// Takes nodes of one rank until the job has enough or there are no more.
-fn take_best_runs(
-    stretches: &[Stretch],
-    runs: &mut Vec<Run>,
-    wanted: &mut Wanted,
-    chosen: &mut Vec<usize>,
-) {
-    runs.clear();
-    let mut start = 0;
-    for touching in stretches.chunk_by(|a, b| a.first + a.count as usize == b.first) {
-        let nodes = touching.iter().map(|stretch| stretch.count).sum();
-        let cpus =
-            touching.iter().map(|stretch| i64::from(stretch.count) * i64::from(stretch.cpus)).sum();
-        runs.push(Run { stretches: start..start + touching.len(), nodes, cpus });
-        start += touching.len();
-    }
-    let takes_all =
-        runs.iter().map(|run| run.nodes).sum::<u32>() <= wanted.nodes && wanted.cpus <= 0;
-    while !wanted.is_met() && !runs.is_empty() {
-        let suffices = |run: &Run| run.nodes >= wanted.nodes && run.cpus >= wanted.cpus;
-        // Not an ordering: as in Slurm, a larger run that falls short displaces one that suffices.
-        let displaces = |run: &Run, best: &Run| match suffices(run) {
-            true => !suffices(best) || run.cpus < best.cpus,
-            false => run.cpus > best.cpus,
-        };
-        let better = |best: usize, index: usize| {
-            if displaces(&runs[index], &runs[best]) { index } else { best }
-        };
-        let best = if takes_all { runs.len() - 1 } else { (1..runs.len()).fold(0, better) };
-        let mut members = &stretches[runs.remove(best).stretches];
-        if wanted.nodes <= 1 {
-            let enough = members.iter().filter(|stretch| i64::from(stretch.cpus) >= wanted.cpus);
-            members =
-                enough.min_by_key(|stretch| stretch.cpus).map_or(members, std::slice::from_ref);
-        }
-        members.iter().for_each(|stretch| wanted.take(stretch, chosen));
+        (free.cpus, free.gpus, free.mib) =
+            (free.cpus + share.cpus, free.gpus + share.gpus, free.mib + share.mib);
+        self.room.set(node, Some(*free));
     }
 }
