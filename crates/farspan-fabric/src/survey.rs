@@ -247,6 +247,8 @@ fn provider_defaults(query: &Query) -> Vec<(&'static str, String)> {
         ("FI_UNIVERSE_SIZE", query.peers.max(16).to_string()),
         // Otherwise a first contact waits 10 ms at each step.
         ("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500".into()),
+        // Over tcp, ofi_rxm then sends a full message without a handshake. It ignores this elsewhere.
+        ("FI_OFI_RXM_EAGER_LIMIT", MAX_MESSAGE.to_string()),
         ("FI_PSM3_UUID", uuid.clone()),
         ("FI_OPX_UUID", uuid),
         ("PSM3_NO_CPUAFFINITY", "1".into()),

@@ -1,0 +1,54 @@
+"""Histogram and gather, per element and aggregated, over table sizes, skew and numbers of locales."""
+
+from itertools import product
+
+from harness import Bench
+
+# The least ratios wanted on each transport.
+TARGETS = {
+    "shm": {"histo": 4, "gather": 4, "histo_agg": 1.5, "gather_agg": 1.5},
+    "tcp": {"histo": 5, "gather": 30, "histo_agg": 1.5, "gather_agg": 1.5},
+}
+
+
+def run(bench: Bench) -> None:
+    """Each case is a part, named like `tcp 8x512 skewed`: 8 locales with 512 MiB each."""
+    for transport, locales, mib, skew in product(TARGETS, (2, 8), (8, 512), ("uniform", "skewed")):
+        case, targets = f"{transport} {locales}x{mib} {skew}", TARGETS[transport]
+        if not bench.wants(case):
+            continue
+        arguments = [
+            "-n",
+            str(locales),
+            "--table-mib",
+            str(mib),
+            *(["--skewed"] if skew == "skewed" else []),
+        ]
+        fabric = (
+            {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"} if transport == "tcp" else {}
+        )
+        ours = bench.ours(list(targets), *arguments, env=fabric)
+        work = {
+            "PEERS_RANKS": str(locales),
+            "PEERS_TABLE_MIB": str(mib),
+            "PEERS_SKEWED": str(int(skew == "skewed")),
+        }
+        # MPICH spins, so it is no rival with more ranks than cores; the kit's OpenSHMEM takes only two.
+        libraries = (
+            "ompi."
+            if locales > 2
+            else "ompi.|mpich5|oshmem4"
+            if transport == "shm"
+            else "ompi.|mpich5"
+        )
+        peers = bench.peers(
+            libraries, transport + "(-ofi)?", list(targets), {**work, "PEERS_TIMEOUT": "120"}
+        )
+        for metric, target in targets.items():
+            bench.against_best(f"{metric}, {case}", ours[metric], peers, metric, target)
+        if case == "shm 2x8 uniform":
+            lamellar = bench.peers("lamellar", "shm", list(targets))
+            for metric in ("histo_agg", "gather_agg"):
+                bench.against_best(
+                    f"{metric}, {case}, Lamellar", ours[metric], lamellar, metric, 10
+                )
