@@ -174,18 +174,27 @@ fn by_a_cut_link(stage: Stage) {
     stage.cluster.assert_clean();
 }
 
+/// In one job the coordinator is suspended, and in the other the agents and the ranks.
 fn not_by_a_pause(stage: Stage) {
-    let jobs = ["pgrep -u hpc", "pgrep -u hpc -f 'farspan run|bash ./paused 1'"].into_iter();
-    stage.cluster.write("paused", "#!/bin/bash\necho ready; until [[ -e go$1 ]]; do echo more; sleep 0.2; done; echo finished\n");
-    for (round, stopped) in jobs.enumerate() {
-        let job = stage.script(&format!("RUN ./paused {round}")).start();
-        job.await_text("ready", 3);
-        stage
-            .cluster
-            .root(&format!(
-                "pids=$({stopped}); kill -STOP $pids; sleep 22; kill -CONT $pids; touch go{round}"
-            ))
-            .succeed();
+    let rank = "#!/bin/bash\necho $PPID $$ $(ps -o ppid= $PPID) >$1.$HOSTNAME; echo ready\n\
+                until [[ -e go ]]; do echo more; sleep 0.2; done; echo finished\n";
+    stage.cluster.write("paused", rank);
+    let jobs = ["near", "far"].map(|name| {
+        stage.script(&format!("RUN --mem 200M ./paused {name} & echo $! >{name}; wait $!")).start()
+    });
+    jobs.iter().for_each(|job| job.await_text("ready", 3));
+    let signal = |name: &str| {
+        stage.script(&format!("kill -{name} $(cat near)")).succeed();
+        for node in ["node1", "node2", "node3"] {
+            let kill = format!("kill -{name} $(cat far.{node})");
+            stage.cluster.tool(&["node", node, "sh", "-c", &kill]).succeed();
+        }
+    };
+    signal("STOP");
+    std::thread::sleep(Duration::from_secs(22));
+    signal("CONT");
+    stage.cluster.write("go", "");
+    for job in jobs {
         assert_eq!(job.finish().expect(0).stdout.matches("finished").count(), 3);
     }
     stage.cluster.assert_clean();

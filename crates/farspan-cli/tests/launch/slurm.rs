@@ -69,7 +69,8 @@ fn a_nested_run_gets_the_whole_job_whatever_the_outer_step_has() {
     for (memory, offered) in [("--mem=1G", 908), ("--mem-per-cpu=200", 696), ("", 1881)] {
         for outer in outers {
             let script = outer.replace("JOB", &format!("-N 2 --ntasks-per-node=4 {memory}"));
-            let output = cluster.user(&script).succeed().replace('\r', "");
+            // A terminal adds carriage returns, and echoes the end of its input.
+            let output = cluster.user(&script).succeed().replace('\r', "").replace("^@", "");
             let expected = format!("{}\n", whole.replace("{}", &offered.to_string())).repeat(2)
                 + &"task\n".repeat(8);
             assert_eq!(output, expected, "{script}");

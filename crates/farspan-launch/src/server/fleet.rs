@@ -309,8 +309,8 @@ impl Server {
                 return Err(self.failed_start(arrivals, None, &why));
             }
             if let Some(host) = self.unstartable() {
-                let why = format!("it failed on {host}");
-                return Err(self.failed_start(arrivals, None, &why));
+                let testimony = self.fleet.testimony(&self.fleet.runs[0].helper);
+                return Err(self.not_started(&host, &format!("it failed there{testimony}")));
             }
         }
         self.fleet.seat(arrivals);
@@ -342,8 +342,12 @@ impl Server {
             .node
             .filter(|_| run.is_some())
             .map_or_else(|| fleet.missing(), |node| fleet.hosts[node].clone());
-        let (program, testimony) =
-            (self.options.executable.display(), fleet.testimony(&fleet.runs[index].helper));
-        Error::failure(format!("the agent, {program}, did not start on {hosts}: {why}{testimony}"))
+        let testimony = fleet.testimony(&fleet.runs[index].helper);
+        self.not_started(&hosts, &format!("{why}{testimony}"))
+    }
+
+    fn not_started(&self, hosts: &str, why: &str) -> Error {
+        let program = self.options.executable.display();
+        Error::failure(format!("the agent, {program}, did not start on {hosts}: {why}"))
     }
 }

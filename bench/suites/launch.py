@@ -1,0 +1,56 @@
+"""Starting ranks and carrying their output, beside srun and MPICH's mpiexec. Needs hyperfine."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from harness import Bench, Command, isolated
+from slurm import allocation, medians, quoted
+
+MEGABYTES = 400
+
+
+def run(bench: Bench) -> None:
+    """Four ranks of `hostname`, and four that each write 100 MB in 100-byte lines."""
+    lines = bench.scratch / "lines"
+    lines.write_bytes((b"x" * 99 + b"\n") * (MEGABYTES * 2500))
+    if bench.wants("local"):
+        compare(bench, isolated([]), "local", lines, "-n 4", 101)
+        stalled(bench, lines)
+    if bench.wants("slurm"):
+        farspan = quoted(bench.farspan)
+        with allocation(bench) as job:
+            commands = [
+                f"{farspan} run -N 4 hostname",
+                "srun -N 4 -n 4 hostname",
+                f"{farspan} run -N 4 -n 32 hostname",
+                "srun -N 4 -n 32 --overcommit hostname",
+            ]
+            ours, srun, ours_32, srun_32 = medians(bench, job, commands, 15)
+            bench.row("4 ranks on 4 nodes", ours, "srun", srun, "ms", 1 / 1.2)
+            bench.row("32 ranks on 4 nodes", ours_32, "srun", srun_32, "ms", 2)
+            compare(bench, job, "4 nodes", lines, "-n 4 -ppn 1", 11)
+
+
+def compare(bench: Bench, inside: Command, place: str, lines: Path, hydra: str, runs: int) -> None:
+    """Start-up and output against Hydra, which is the fastest of the mpiruns at both."""
+    launchers = [f"{quoted(bench.farspan)} run -n 4", f"mpiexec.mpich {hydra}"]
+    ours, theirs = medians(bench, inside, [f"{each} hostname" for each in launchers], runs)
+    target = 1 if place == "local" else None
+    bench.row(f"4 ranks, {place}", ours, "mpiexec.mpich", theirs, "ms", target)
+    ours, theirs = medians(bench, inside, [f"{each} cat {quoted(lines)}" for each in launchers], 5)
+    rates = [1e3 * MEGABYTES / milliseconds for milliseconds in (ours, theirs)]
+    bench.row(f"{MEGABYTES} MB of output, {place}", rates[0], "mpiexec.mpich", rates[1], "MB/s", 2)
+
+
+def stalled(bench: Bench, lines: Path) -> None:
+    """The coordinator's peak memory when nothing is read for two seconds."""
+    settings = ["env", "FARSPAN_SCHEDULER=local", f"FARSPAN_STATE_DIR={bench.scratch}"]
+    command: Command = [*settings, bench.farspan, "run", "-n", "4", "cat", lines]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        time.sleep(2)
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        received = int(subprocess.check_output(["wc", "-c"], stdin=process.stdout))
+    assert received == MEGABYTES * 10**6, received
+    peak = int(status.split("VmHWM:")[1].split()[0]) * 1024e-6
+    bench.row("coordinator memory, reader stalled", peak, "the limit", 64, "MB", 1)
