@@ -2,14 +2,13 @@
 
 use std::any::type_name;
 use std::iter::StepBy;
-use std::marker::PhantomData;
+
 use std::ops::Range;
 
-use super::layout::Placement;
-use super::{Element, Layout, View};
-use crate::team::exchange::Lanes;
+use super::{Element, Layout, Updates, View, update};
+
 use crate::team::mix;
-use crate::{Result, Team, Wire, access};
+use crate::{Result, Team, Wire};
 
 /// An array of which each member has a plain slice. Other members' elements are reached inside
 /// [`read`](Self::read) and [`update`](Self::update), which all members enter together and which borrow the
@@ -64,58 +63,6 @@ use crate::{Result, Team, Wire, access};
 /// # }
 /// ```
 pub struct DistArray<T>(pub(super) View<T>);
-
-/// Takes the updates of a [`DistArray::update`]. [`DistArray`] has an example.
-pub struct Updates<'p, V> {
-    placement: Placement,
-    /// The bytes of an offset: 4, unless a part has more elements than that can count.
-    width: usize,
-    lanes: Lanes<'p>,
-    values: PhantomData<fn(V)>,
-}
-
-impl<V: Element> Updates<'_, V> {
-    /// Has the owner of `index` apply `value` to that element, some time before the phase ends. An index
-    /// outside the array panics.
-    #[inline(always)]
-    #[track_caller]
-    pub fn push(&mut self, index: usize, value: V) {
-        let ((rank, offset), width) = (self.placement.locate(index), self.width);
-        // SAFETY: an index's owner is a member, and the phase's reach is a wide offset and a value.
-        unsafe {
-            self.lanes.push(rank, |to| {
-                to.cast::<[u8; 8]>().write((offset as u64).to_le_bytes());
-                to.add(width).cast::<V>().write_unaligned(value);
-                width + size_of::<V>()
-            });
-        }
-    }
-}
-
-/// Applies a batch whose offsets have `WIDTH` bytes.
-fn apply_batch<T, V: Element, const WIDTH: usize>(
-    local: &mut [T],
-    batch: &[u8],
-    apply: &mut impl FnMut(&mut T, V),
-) {
-    let size = WIDTH + size_of::<V>();
-    let offset_in = |item: &[u8]| {
-        let mut bytes = [0; 8];
-        bytes[..WIDTH].copy_from_slice(&item[..WIDTH]);
-        u64::from_le_bytes(bytes) as usize
-    };
-    let start = local.as_ptr();
-    let mut apply_item = |item: &[u8]| {
-        apply(&mut local[offset_in(item)], bytemuck::pod_read_unaligned(&item[WIDTH..]))
-    };
-    let ahead = batch.get(access::LOOKAHEAD * size..).unwrap_or_default();
-    let (most, rest) = batch.split_at(ahead.len());
-    for (item, later) in most.chunks_exact(size).zip(ahead.chunks_exact(size)) {
-        access::prefetch(start.wrapping_add(offset_in(later)));
-        apply_item(item);
-    }
-    rest.chunks_exact(size).for_each(apply_item);
-}
 
 impl<T: Element> DistArray<T> {
     /// Collectively allocates an array of zeros.
@@ -190,27 +137,14 @@ impl<T: Element> DistArray<T> {
     pub fn update<V: Element, R>(
         &mut self,
         team: &Team,
-        mut apply: impl FnMut(&mut T, V),
+        apply: impl FnMut(&mut T, V),
         body: impl FnOnce(&mut Updates<'_, V>) -> R,
     ) -> Result<R> {
         let (placement, detail) =
             (self.0.placement, mix(self.0.region.lease.id, size_of::<V>() as u64));
         let round =
             team.begin_on(&self.0.members, "DistArray::update", type_name::<V>(), detail)?;
-        let wide = placement.indices(0).len() > u32::MAX as usize;
-        let local = self.local_mut();
-        let mut apply_any = |batch: &[u8]| {
-            (if wide { apply_batch::<T, V, 8> } else { apply_batch::<T, V, 4> })(
-                local, batch, &mut apply,
-            );
-            Ok(())
-        };
-        Lanes::run(&round, 8 + size_of::<V>(), &mut apply_any, |lanes| {
-            let mut updates =
-                Updates { placement, width: if wide { 8 } else { 4 }, lanes, values: PhantomData };
-            let result = body(&mut updates);
-            (updates.lanes, result)
-        })
+        update::run(&round, placement, self.local_mut(), apply, body)
     }
 
     /// Collectively combines all elements. `combine` must be associative and commutative. An empty array

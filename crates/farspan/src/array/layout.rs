@@ -109,6 +109,12 @@ impl Placement {
         if index >= self.len {
             out_of_range(index, self.len);
         }
+        self.locate_within(index)
+    }
+
+    /// The same for an index that is known to be in range.
+    #[inline(always)]
+    pub fn locate_within(&self, index: usize) -> (usize, usize) {
         let (quotient, remainder) = self.divisor.divide(index);
         if self.cyclic { (remainder, quotient) } else { (quotient, remainder) }
     }
@@ -160,7 +166,7 @@ impl Placement {
 
 #[cold]
 #[track_caller]
-fn out_of_range(index: usize, len: usize) -> ! {
+pub(super) fn out_of_range(index: usize, len: usize) -> ! {
     panic!("index {index} is outside an array of {len} elements")
 }
 

@@ -10,15 +10,17 @@ mod layout;
 mod scope;
 mod shared;
 mod sort;
+mod update;
 mod view;
 
 pub use atomic::{Atom, AtomicArray, AtomicRef, Bits, Unordered};
-pub use dist::{DistArray, Updates};
+pub use dist::DistArray;
 pub use grid::{Grid, Mesh};
 pub(crate) use handle::take_decoding_failure;
 pub use layout::Layout;
 pub use scope::{Scope, fence, scope};
 pub use shared::{SharedArray, Signal};
+pub use update::Updates;
 pub use view::View;
 
 /// What an array can hold: plain data, for which any bits are a value. Derive it with `bytemuck`.

@@ -1,13 +1,15 @@
 //! Transfers on borrowed buffers, and the fence that completes everything unordered.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{self, Ordering};
 
 use farspan_fabric::Direction;
 
 use super::{Element, SharedArray, View};
-use crate::job;
 use crate::region::{Completion, Group};
+use crate::{access, job};
 
 /// Waits until every put, get and atomic that this locale has started, on any thread, is complete.
 ///
@@ -32,11 +34,18 @@ pub fn fence() {
 }
 
 /// Starts transfers whose buffers are borrowed until the [`scope`], which has an example, ends.
-pub struct Scope<'buffers>(PhantomData<&'buffers mut &'buffers ()>);
+pub struct Scope<'buffers> {
+    /// Gets of mapped words, as source and destination. They are prefetched now and done later, so that
+    /// their cache misses overlap.
+    loads: [Cell<MaybeUninit<(*mut u8, *mut u8)>>; 128],
+    pending: Cell<usize>,
+    buffers: PhantomData<&'buffers mut &'buffers ()>,
+}
 
 impl Drop for Scope<'_> {
     #[inline]
     fn drop(&mut self) {
+        self.do_loads();
         fence();
     }
 }
@@ -71,21 +80,40 @@ impl Drop for Scope<'_> {
 /// ```
 #[inline]
 pub fn scope<'buffers, R>(work: impl FnOnce(&Scope<'buffers>) -> R) -> R {
-    work(&Scope(PhantomData))
+    work(&Scope {
+        loads: [const { Cell::new(MaybeUninit::uninit()) }; _],
+        pending: Cell::new(0),
+        buffers: PhantomData,
+    })
 }
 
 impl<'buffers> Scope<'buffers> {
+    #[inline]
+    fn do_loads(&self) {
+        for load in &self.loads[..self.pending.take()] {
+            // SAFETY: `get` noted a mapped word and a buffer, both borrowed for the scope.
+            unsafe {
+                let (from, to) = load.get().assume_init();
+                access::read(to, from, 8);
+            }
+        }
+    }
+
     /// Starts reading one element.
     #[inline(always)]
     #[track_caller]
-    pub fn get<T: Element>(&self, array: &View<T>, index: usize, to: &'buffers mut T) {
-        // SAFETY: the element is in range, and `to` is borrowed until the scope's fence.
-        unsafe {
-            array.element(index).get(
-                std::ptr::from_mut(to).cast(),
-                size_of::<T>(),
-                Completion::Deferred,
-            )
+    pub fn get<T: Element>(&self, array: &'buffers View<T>, index: usize, to: &'buffers mut T) {
+        let (element, to) = (array.element(index), std::ptr::from_mut(to).cast());
+        let Some(from) = element.direct().filter(|_| size_of::<T>() == 8) else {
+            // SAFETY: the element is in range, and `to` is borrowed until the scope's fence.
+            return unsafe { element.get(to, size_of::<T>(), Completion::Deferred) };
+        };
+        let pending = self.pending.get();
+        access::prefetch(from);
+        self.loads[pending].set(MaybeUninit::new((from, to)));
+        self.pending.set(pending + 1);
+        if pending + 1 == self.loads.len() {
+            self.do_loads();
         }
     }
 

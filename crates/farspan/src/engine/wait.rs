@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use super::slots::Slot;
 use super::{Engine, Guard, Shared, SlotId};
 
+/// Polls of shared memory between readings of the clock.
+const POLLS: u32 = 16;
 const SPIN: Duration = Duration::from_micros(40);
 /// The time without events after which a thread sleeps. It doubles while sleeps turn out to be brief.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -140,7 +142,15 @@ impl Guard<'_> {
         if ready(&mut self) {
             return self.depart();
         }
-        // The clock is read while the answer is on its way.
+        // A neighbour's answer often comes in less time than it takes to read the clock twice.
+        let brisk = self.network.is_none()
+            && self.watchdog.can_go_unattended()
+            && !HABITS.get().cpu_is_shared;
+        for _ in 0..if brisk { 4 * POLLS } else { 0 } {
+            if self.poll() && ready(&mut self) {
+                return self.depart();
+            }
+        }
         let mut pace = Pace::begin(&mut self);
         let mut now = pace.began;
         self.attend(now);
@@ -148,7 +158,8 @@ impl Guard<'_> {
         loop {
             // Reading the clock costs more than polling shared memory does.
             let mut active = false;
-            let polls = if engine.network.is_some() || pace.habits.cpu_is_shared { 1 } else { 16 };
+            let polls =
+                if engine.network.is_some() || pace.habits.cpu_is_shared { 1 } else { POLLS };
             let done = (0..polls).any(|_| {
                 active |= engine.poll();
                 ready(&mut engine)

@@ -4,6 +4,7 @@
 //! When the timer does fire, the progress thread polls, then *arms*: from then on it is woken by the
 //! network and by neighbours, until a thread attends again.
 
+use std::num::Wrapping;
 use std::time::{Duration, Instant};
 
 use super::wait::BUSY_POLL;
@@ -27,6 +28,7 @@ pub(crate) struct Watchdog {
     delay: Duration,
     /// The present gap between polls while armed. It grows while nothing happens.
     tick: Duration,
+    short_waits: Wrapping<u8>,
     armed: bool,
     listening: bool,
     stopped: bool,
@@ -39,6 +41,7 @@ impl Watchdog {
             due: None,
             delay: SHORTEST,
             tick: SHORTEST,
+            short_waits: Wrapping(0),
             armed: true,
             listening: false,
             stopped: false,
@@ -56,6 +59,13 @@ impl Watchdog {
         if self.due.is_none() {
             self.set(Instant::now(), SHORTEST);
         }
+    }
+
+    /// Whether a short wait may leave the timer as it is. Most may; the rest keep it from firing.
+    #[inline]
+    pub(super) fn can_go_unattended(&mut self) -> bool {
+        self.short_waits += 1;
+        !self.armed && self.short_waits.0 % 32 != 0
     }
 
     pub fn stop(&mut self) {

@@ -114,7 +114,7 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
         network_atomics,
         counters: settings.stats.then(|| Counters::new(locales)),
         settings,
-        engine: Shared::new(Engine::new(node, network, alarm, locales, network_atomics)),
+        engine: Box::new(Shared::new(Engine::new(node, network, alarm, locales, network_atomics))),
         starter: Mutex::new(starter),
         progress_thread: Mutex::new(None),
     };

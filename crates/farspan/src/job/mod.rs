@@ -43,7 +43,8 @@ pub(crate) struct Job {
     /// The atomic types that the network handles, one bit each.
     pub network_atomics: u8,
     pub counters: Option<Counters>,
-    pub engine: Shared,
+    /// On the heap, because `Region::expose` may copy this crate's statics while a thread contends for it.
+    pub engine: Box<Shared>,
     starter: Mutex<Client>,
     progress_thread: Mutex<Option<JoinHandle<()>>>,
 }

@@ -78,6 +78,12 @@ impl Remote<'_> {
         }
     }
 
+    /// The same, if operations on it may skip the slow path.
+    #[inline(always)]
+    pub(crate) fn direct(self) -> Option<*mut u8> {
+        (!self.part.direct.is_null()).then(|| self.part.direct.wrapping_add(self.offset))
+    }
+
     #[inline(always)]
     pub(crate) fn target(self) -> Target {
         let Target { locale, address, window } = self.part.target;

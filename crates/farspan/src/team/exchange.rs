@@ -94,33 +94,47 @@ impl<'p> Lanes<'p> {
         lanes.failure.take().map_or_else(|| lanes.finish(), Err).map(|()| result)
     }
 
-    /// Lets `write` append to a lane, and return how many bytes it added.
+    /// Has `write(k, place)` append an item of `len` bytes to the lane of `ranks[k]`, for each `k`. Taking
+    /// several at once lets the processor find their places without waiting on the stores between.
     ///
     /// # Safety
-    /// The rank must be in the team. `write` may touch the phase's `reach` bytes, and must fill those it adds.
+    /// The ranks must be in the team. `write` must fill the item, and all the items together must be
+    /// within the phase's `reach`.
     #[inline(always)]
-    pub unsafe fn push(&mut self, rank: usize, write: impl FnOnce(*mut u8) -> usize) {
-        // SAFETY: the caller vouches for the rank.
-        let cursor = unsafe { self.cursors.get_unchecked_mut(rank) };
-        let Cursor { next, last } = *cursor;
-        let next = next.wrapping_add(write(next));
-        cursor.next = next;
-        if next > last {
-            self.ship_full(rank);
+    pub unsafe fn push<const N: usize>(
+        &mut self,
+        ranks: [usize; N],
+        len: usize,
+        mut write: impl FnMut(usize, *mut u8),
+    ) {
+        let (cursors, mut any_full) = (self.cursors.as_mut_ptr(), false);
+        let mut places = [std::ptr::null_mut(); N];
+        for k in 0..N {
+            // SAFETY: the caller vouches for the rank.
+            let cursor = unsafe { &mut *cursors.add(ranks[k]) };
+            places[k] = cursor.next;
+            cursor.next = cursor.next.wrapping_add(len);
+            any_full |= cursor.next > cursor.last;
+        }
+        (0..N).for_each(|k| write(k, places[k]));
+        if any_full {
+            ranks.iter().for_each(|&rank| self.ship_if_full(rank));
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn ship_full(&mut self, rank: usize) {
-        let batch = self.empty_lane(rank);
-        // SAFETY: the lane is not written again before this returns.
-        self.ship_or_fail(rank, unsafe { &*batch }, false);
+    fn ship_if_full(&mut self, rank: usize) {
+        if self.cursors[rank].next > self.cursors[rank].last {
+            let batch = self.empty_lane(rank);
+            // SAFETY: the lane is not written again before this returns.
+            self.ship_or_fail(rank, unsafe { &*batch });
+        }
     }
 
-    fn ship_or_fail(&mut self, rank: usize, batch: &[u8], record: bool) {
+    fn ship_or_fail(&mut self, rank: usize, batch: &[u8]) {
         if self.failure.is_none() {
-            self.failure = self.ship(rank, batch, record).and_then(|()| self.serve_arrived()).err();
+            self.failure = self.ship(rank, batch, false).and_then(|()| self.serve_arrived()).err();
         }
     }
 
@@ -139,7 +153,9 @@ impl<'p> Lanes<'p> {
             self.serve_next()?;
         }
         let account = &mut self.accounts[rank];
-        let record = record || 2 * (account.unrecorded + 1) >= self.window;
+        // A long letter can be overtaken, so it asks for its own receipt.
+        let record =
+            record || batch.len() > MAX_INLINE || 2 * (account.unrecorded + 1) >= self.window;
         account.unapplied += 1;
         account.unrecorded = if record { 0 } else { account.unrecorded + 1 };
         let mut engine = job::engine();
@@ -228,12 +244,11 @@ impl<V: Wire> Outbox<'_, V> {
             // SAFETY: the rank was checked, and the bytes are within the phase's reach.
             return unsafe {
                 self.lanes
-                    .push(rank, |to| (to.copy_from(bytes.as_ptr(), bytes.len()), bytes.len()).1)
+                    .push([rank], bytes.len(), |_, to| to.copy_from(bytes.as_ptr(), bytes.len()))
             };
         }
         match crate::call::encode(&item) {
-            // A long letter can be overtaken, so it asks for its own receipt.
-            Ok(bytes) => self.lanes.ship_or_fail(rank, &bytes, true),
+            Ok(bytes) => self.lanes.ship_or_fail(rank, &bytes),
             Err(error) => self.lanes.failure = Some(self.lanes.round.team.blame(&error)),
         }
     }
