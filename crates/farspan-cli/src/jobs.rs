@@ -147,50 +147,35 @@ fn rank_table<'a>(statuses: impl Iterator<Item = &'a Status>) -> String {
 
 pub fn wait(args: &WaitArgs) -> Done {
     let (jobs, began) = (Jobs::new(&Settings::load()?), Instant::now());
-    // Steps that have ended need not be read again, one by one.
-    let subjects: Vec<(Subject, Option<Status>)> = match jobs
-        .enclosing()
-        .filter(|_| args.ids.is_empty())
-    {
-        Some(pool) => jobs.awaitable_steps(&pool)?,
+    let wait_for = |subject: &Subject| {
+        let left = args.timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+        jobs.wait(subject, left, &mut say)?.map_or_else(|| jobs.status(subject, false), Ok)
+    };
+    let statuses: Vec<Status> = match jobs.enclosing().filter(|_| args.ids.is_empty()) {
+        Some(pool) => jobs.wait_for_steps(&pool, args.timeout, &mut say)?,
         None if args.ids.is_empty() => {
             return Err(Error::usage(
                 "say which job or step to wait for; `farspan status` lists them",
             )
             .into());
         }
-        None => find_all(&jobs, &args.ids)?.into_iter().map(|subject| (subject, None)).collect(),
+        None => find_all(&jobs, &args.ids)?.iter().map(wait_for).collect::<Result<_>>()?,
     };
-    let mut statuses = Vec::new();
-    for (subject, known) in subjects {
-        let left = args.timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
-        let Some(status) =
-            known.map_or_else(|| jobs.wait(&subject, left, &mut say), |known| Ok(Some(known)))?
-        else {
-            let status = jobs.status(&subject, false)?;
-            return Err(Outcome::new(
-                Cause::Failed,
-                TIMED_OUT,
-                format!("gave up waiting: {} is still {}", status.id, state(&status)),
-            ));
-        };
-        if status.exit_status != Some(0) {
-            say(&format!(
-                "{}: {}",
-                status.id,
-                if status.detail.is_empty() { "its reader went away" } else { &status.detail }
-            ));
-        }
-        statuses.push(status);
-    }
     if args.json {
         words::print_json(&statuses)?;
     }
-    let failure = statuses
-        .into_iter()
-        .filter_map(|status| status.outcome)
-        .find(|outcome| outcome.status != 0);
-    failure.map_or(Ok(()), |outcome| Err(Outcome { message: String::new(), ..outcome }))
+    let failures =
+        || statuses.iter().filter(|status| status.exit_status.is_some_and(|exit| exit != 0));
+    for status in failures() {
+        let detail = if status.detail.is_empty() { "its reader went away" } else { &status.detail };
+        say(&format!("{}: {detail}", status.id));
+    }
+    if let Some(status) = statuses.iter().find(|status| status.outcome.is_none()) {
+        let message = format!("gave up waiting: {} is still {}", status.id, state(status));
+        return Err(Outcome::new(Cause::Failed, TIMED_OUT, message));
+    }
+    let first = failures().find_map(|status| status.outcome.clone());
+    first.map_or(Ok(()), |outcome| Err(Outcome { message: String::new(), ..outcome }))
 }
 
 pub fn logs(args: &LogsArgs) -> Done {

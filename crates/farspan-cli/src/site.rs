@@ -51,6 +51,13 @@ impl SiteArgs {
     /// The settings, with these flags over them.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::load()?;
+        // A site's starter is for its scheduler, which these flags step outside.
+        if self.hosts.is_some()
+            || self.hostfile.is_some()
+            || self.scheduler.as_deref() == Some("local")
+        {
+            (settings.starter, settings.starter_args) = (None, Vec::new());
+        }
         settings.scheduler =
             self.scheduler.as_ref().map(|name| name.to_lowercase()).or(settings.scheduler);
         settings.starter = self.starter.clone().or(settings.starter);

@@ -21,15 +21,24 @@ fn cgroup_v1_has_its_limit_above_the_leaf() {
     let (_root, system) = machine(&[
         MEMINFO,
         ("proc/self/cgroup", "5:cpuset:/other\n4:memory:/slurm/job_1/task_0\n0::/"),
-        ("proc/self/mountinfo", "30 1 0:1 / /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n31 1 0:2 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw"),
+        (
+            "proc/self/mountinfo",
+            "30 1 0:1 / /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n31 1 0:2 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw",
+        ),
         ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712"),
         ("sys/fs/cgroup/memory/slurm/job_1/memory.limit_in_bytes", "209715200"),
         ("sys/fs/cgroup/memory/slurm/job_1/memory.max_usage_in_bytes", "104857600"),
         ("sys/fs/cgroup/memory/slurm/job_1/task_0/memory.limit_in_bytes", "9223372036854771712"),
-        ("sys/fs/cgroup/memory/slurm/job_1/task_0/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 2"),
+        (
+            "sys/fs/cgroup/memory/slurm/job_1/task_0/memory.oom_control",
+            "oom_kill_disable 0\nunder_oom 0\noom_kill 2",
+        ),
     ]);
     let ((limits, available), cgroup) = (system.memory(), system.memory_cgroup().unwrap());
-    assert_eq!((limits.cgroup, limits.physical, available), (Some(Size::mib(200)), Size::mib(8192), Some(Size::mib(4096))));
+    assert_eq!(
+        (limits.cgroup, limits.physical, available),
+        (Some(Size::mib(200)), Size::mib(8192), Some(Size::mib(4096)))
+    );
     assert_eq!((cgroup.peak(), cgroup.oom_kills()), (Some(Size::mib(100)), Some(2)));
 }
 
@@ -53,9 +62,15 @@ fn cgroup_v2_in_a_container_has_the_containers_limit_for_physical_memory() {
 
 #[test]
 fn cpus_are_grouped_by_numa_node_and_core_within_the_mask() {
-    let siblings = |cpu: u32| (format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"), format!("{},{}", cpu % 4, cpu % 4 + 4));
+    let siblings = |cpu: u32| {
+        (
+            format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"),
+            format!("{},{}", cpu % 4, cpu % 4 + 4),
+        )
+    };
     let siblings: Vec<_> = (0..8).map(siblings).collect();
-    let mut files: Vec<(&str, &str)> = siblings.iter().map(|(path, text)| (path.as_str(), text.as_str())).collect();
+    let mut files: Vec<(&str, &str)> =
+        siblings.iter().map(|(path, text)| (path.as_str(), text.as_str())).collect();
     files.extend([
         ("sys/devices/system/node/online", "0-1,8"),
         ("sys/devices/system/node/node0/cpulist", "0,2,4,6"),
@@ -63,28 +78,42 @@ fn cpus_are_grouped_by_numa_node_and_core_within_the_mask() {
         ("sys/devices/system/node/node8/cpulist", "1,3,5,7"),
     ]);
     let (_root, system) = machine(&files);
-    let cpus: Vec<_> = system.cpus(&[1, 2, 4, 5, 6]).iter().map(|cpu| (cpu.numa, cpu.core, cpu.id)).collect();
+    let cpus: Vec<_> =
+        system.cpus(&[1, 2, 4, 5, 6]).iter().map(|cpu| (cpu.numa, cpu.core, cpu.id)).collect();
     assert_eq!(cpus, [(0, 0, 4), (0, 2, 2), (0, 2, 6), (8, 1, 1), (8, 1, 5)]);
 }
 
 fn gpus(system: &System, variables: &[(&str, &str)]) -> (String, Vec<(String, Option<u32>)>) {
-    let found = system.gpus(&|name| variables.iter().find(|known| known.0 == name).map(|known| known.1.into()));
+    let found = system
+        .gpus(&|name| variables.iter().find(|known| known.0 == name).map(|known| known.1.into()));
     (found.variable, found.devices.into_iter().map(|gpu| (gpu.id, gpu.numa)).collect())
 }
 
 #[test]
 fn nvidia_gpus_are_numbered_among_those_that_the_job_can_open() {
     let (_root, system) = machine(&[
-        ("proc/driver/nvidia/gpus/0000:03:00.0/information", "GPU UUID: \t GPU-aa\nDevice Minor: \t 2"),
-        ("proc/driver/nvidia/gpus/0000:41:00.0/information", "GPU UUID: \t GPU-bb\nDevice Minor: \t 1"),
-        ("proc/driver/nvidia/gpus/0000:82:00.0/information", "GPU UUID: \t GPU-cc\nDevice Minor: \t 0"),
+        (
+            "proc/driver/nvidia/gpus/0000:03:00.0/information",
+            "GPU UUID: \t GPU-aa\nDevice Minor: \t 2",
+        ),
+        (
+            "proc/driver/nvidia/gpus/0000:41:00.0/information",
+            "GPU UUID: \t GPU-bb\nDevice Minor: \t 1",
+        ),
+        (
+            "proc/driver/nvidia/gpus/0000:82:00.0/information",
+            "GPU UUID: \t GPU-cc\nDevice Minor: \t 0",
+        ),
         ("sys/bus/pci/devices/0000:41:00.0/numa_node", "-1"),
         ("sys/bus/pci/devices/0000:82:00.0/numa_node", "1"),
         ("dev/nvidia0", ""),
         ("dev/nvidia1", ""),
     ]);
     assert_eq!(gpus(&system, &[]).1, [("0".into(), None), ("1".into(), Some(1))]);
-    assert_eq!(gpus(&system, &[("CUDA_VISIBLE_DEVICES", "GPU-cc")]).1, [("GPU-cc".into(), Some(1))]);
+    assert_eq!(
+        gpus(&system, &[("CUDA_VISIBLE_DEVICES", "GPU-cc")]).1,
+        [("GPU-cc".into(), Some(1))]
+    );
     assert_eq!(gpus(&system, &[("CUDA_VISIBLE_DEVICES", "NoDevFiles")]).1, []);
 }
 

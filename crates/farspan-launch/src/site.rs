@@ -41,15 +41,7 @@ impl Site {
             None => scheduler::detect(&here)
                 .map_or((None, "no scheduler was found".into()), |(found, why)| (Some(found), why)),
         };
-        // A site's srun is of no use to someone who has stepped outside the scheduler.
-        let configured = settings
-            .given
-            .iter()
-            .any(|(name, value, _)| *name == "starter" && Some(value) == settings.starter.as_ref());
-        let stepped_outside = scheduler.is_none()
-            && settings.starter.as_deref().is_some_and(|name| name.ends_with("srun"));
-        let starter = settings.starter.clone().filter(|_| !(configured && stepped_outside));
-        Ok(Self { here, scheduler, reason, hosts, starter })
+        Ok(Self { here, scheduler, reason, hosts, starter: settings.starter.clone() })
     }
 
     /// The scheduler's name, or `local`.

@@ -10,8 +10,18 @@ fn node(name: &str, domains: u32, cores: u32, threads: u32, gpus: &[u32]) -> Nod
     let cpu = |id| Cpu { numa: id % all_cores / cores, core: id % all_cores, id };
     let mut cpus: Vec<Cpu> = (0..all_cores * threads).map(cpu).collect();
     cpus.sort();
-    let gpus = (0..).zip(gpus).map(|(index, &numa)| Gpu { index, id: index.to_string(), numa: Some(numa) }).collect();
-    Node { name: name.into(), cpus, bindable: true, gpus, memory: Size::mib(1000), usable: Size::mib(900) }
+    let gpus = (0..)
+        .zip(gpus)
+        .map(|(index, &numa)| Gpu { index, id: index.to_string(), numa: Some(numa) })
+        .collect();
+    Node {
+        name: name.into(),
+        cpus,
+        bindable: true,
+        gpus,
+        memory: Size::mib(1000),
+        usable: Size::mib(900),
+    }
 }
 
 fn ranks(ranks: u32) -> Shape {
@@ -46,9 +56,15 @@ fn ranks_spread_over_nodes_as_evenly_as_their_cpus_allow() {
 #[test]
 fn ranks_get_whole_cores_within_one_numa_node() {
     let nodes = [node("n", 2, 4, 2, &[])];
-    assert_eq!(cpus(&whole(&ranks(2), &nodes)), [[0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]]);
+    assert_eq!(
+        cpus(&whole(&ranks(2), &nodes)),
+        [[0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]]
+    );
     assert_eq!(cpus(&whole(&ranks(3), &nodes)), [[0, 1, 8, 9], [2, 3, 10, 11], [4, 5, 12, 13]]);
-    assert_eq!(cpus(&whole(&Shape { cpus_per_rank: Some(1), ..ranks(4) }, &nodes)), [[0], [1], [4], [5]]);
+    assert_eq!(
+        cpus(&whole(&Shape { cpus_per_rank: Some(1), ..ranks(4) }, &nodes)),
+        [[0], [1], [4], [5]]
+    );
     assert_eq!(cpus(&whole(&ranks(1), &nodes))[0].len(), 16);
 }
 
@@ -66,12 +82,21 @@ fn ranks_get_their_nearest_gpus() {
 #[test]
 fn a_ledger_never_lends_anything_twice_and_gets_it_all_back() {
     let mut rng = fastrand::Rng::with_seed(12);
-    let nodes = vec![node("a", 2, 3, 2, &[0, 1]), node("b", 1, 5, 1, &[0]), node("c", 1, 2, 1, &[])];
-    let (mut ledger, mut held, mut placed) = (Ledger::new(nodes.clone(), None), Vec::<Plan>::new(), 0);
+    let nodes =
+        vec![node("a", 2, 3, 2, &[0, 1]), node("b", 1, 5, 1, &[0]), node("c", 1, 2, 1, &[])];
+    let (mut ledger, mut held, mut placed) =
+        (Ledger::new(nodes.clone(), None), Vec::<Plan>::new(), 0);
     for _ in 0..5000 {
         let mut maybe = |most: u32| rng.bool().then(|| rng.u32(1..=most));
         let mem = maybe(1000).map(|mib| Size::mib(mib.into()));
-        let shape = Shape { nodes: maybe(3), ranks: maybe(6), cpus_per_rank: maybe(3), gpus_per_rank: maybe(2).map(|gpus| gpus - 1), mem, ..Shape::default() };
+        let shape = Shape {
+            nodes: maybe(3),
+            ranks: maybe(6),
+            cpus_per_rank: maybe(3),
+            gpus_per_rank: maybe(2).map(|gpus| gpus - 1),
+            mem,
+            ..Shape::default()
+        };
         let possible = ledger.when_empty(&shape, Sharing::Disjoint, &[]).is_ok();
         match ledger.take(&shape, Sharing::Disjoint, &[]) {
             Some(plan) => {
@@ -84,7 +109,12 @@ fn a_ledger_never_lends_anything_twice_and_gets_it_all_back() {
             None => ledger.give_back(&held.swap_remove(rng.usize(..held.len()))),
         }
         for index in 0..nodes.len() {
-            let here = || held.iter().flat_map(|plan| &plan.nodes).filter(|node| node.index == index).flat_map(|node| &node.ranks);
+            let here = || {
+                held.iter()
+                    .flat_map(|plan| &plan.nodes)
+                    .filter(|node| node.index == index)
+                    .flat_map(|node| &node.ranks)
+            };
             let (mut cpus, mut gpus) = (HashSet::new(), HashSet::new());
             assert!(here().flat_map(|rank| &rank.cpus).all(|cpu| cpus.insert(cpu)));
             assert!(here().flat_map(|rank| &rank.gpus).all(|gpu| gpus.insert(gpu)));
@@ -92,5 +122,10 @@ fn a_ledger_never_lends_anything_twice_and_gets_it_all_back() {
         }
     }
     held.iter().for_each(|plan| ledger.give_back(plan));
-    assert!(placed > 500 && ledger.take(&Shape { mem: Some(Size(0)), ..ranks(19) }, Sharing::Disjoint, &[]).is_some());
+    assert!(
+        placed > 500
+            && ledger
+                .take(&Shape { mem: Some(Size(0)), ..ranks(19) }, Sharing::Disjoint, &[])
+                .is_some()
+    );
 }

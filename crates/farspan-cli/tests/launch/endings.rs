@@ -13,7 +13,7 @@ setsid sleep 600 </dev/null >/dev/null 2>&1 &
 echo up
 touch "up.$FARSPAN_POOL.$FARSPAN_RANK"
 until (($(ls "up.$FARSPAN_POOL".* | wc -l) == FARSPAN_SIZE)); do sleep 0.05; done
-[[ $HOSTNAME != node2 ]] || eval "$1"
+[[ $(hostname) != node2 ]] || eval "$1"
 sleep 600
 "#;
 

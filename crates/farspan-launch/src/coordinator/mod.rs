@@ -7,6 +7,7 @@ mod running;
 #[cfg(test)]
 mod tests;
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -90,7 +91,8 @@ pub struct Coordinator {
     owner: Option<ClientId>,
     closing: Option<Outcome>,
     finish: Option<Outcome>,
-    clients: BTreeSet<ClientId>,
+    /// Each client, with the steps that are attached to it.
+    clients: HashMap<ClientId, BTreeSet<StepId>>,
     effects: Vec<Effect>,
 }
 
@@ -122,7 +124,7 @@ impl Coordinator {
             owner: None,
             closing: None,
             finish: None,
-            clients: BTreeSet::new(),
+            clients: HashMap::new(),
             effects: Vec::new(),
             setup,
         }
@@ -176,10 +178,12 @@ impl Coordinator {
     }
 
     pub fn order(&mut self, client: ClientId, order: Order) {
-        if self.clients.insert(client)
-            && let Some(outcome) = self.closing.clone()
-        {
-            self.tell(client, Notice::Closing(outcome));
+        if let Entry::Vacant(newcomer) = self.clients.entry(client) {
+            newcomer.insert(BTreeSet::new());
+            self.closing
+                .clone()
+                .into_iter()
+                .for_each(|outcome| self.tell(client, Notice::Closing(outcome)));
         }
         match order {
             Order::Start(spec) => self.accept(client, *spec),
@@ -220,8 +224,7 @@ impl Coordinator {
     }
 
     pub fn client_left(&mut self, client: ClientId) {
-        self.clients.remove(&client);
-        for id in self.targets(client, Target::Mine) {
+        for id in self.clients.remove(&client).unwrap_or_default().into_iter().rev() {
             self.fail(
                 id,
                 Outcome::cancelled(SIGTERM, "stopped because the command that started it has gone"),
@@ -306,9 +309,8 @@ impl Coordinator {
         self.all_steps()
             .into_iter()
             .for_each(|id| self.stop(id, delivery, Some(for_steps.clone())));
-        for client in self.clients.clone() {
-            self.tell(client, Notice::Closing(outcome.clone()));
-        }
+        let notice = |&client| Effect::Client(client, Notice::Closing(outcome.clone()));
+        self.effects.extend(self.clients.keys().map(notice));
     }
 
     fn finish(&mut self, outcome: Outcome) {
@@ -335,7 +337,7 @@ impl Coordinator {
     fn targets(&self, client: ClientId, target: Target) -> Vec<StepId> {
         match target {
             Target::Step(id) => vec![id],
-            Target::Mine => self.steps_where(|step| step.owner == Some(client)),
+            Target::Mine => self.clients[&client].iter().rev().copied().collect(),
             Target::All => self.all_steps(),
         }
     }

@@ -104,6 +104,7 @@ impl Coordinator {
         self.effects.push(Effect::Record(Some(id), queued));
         self.tell(client, Notice::Accepted(id));
         let owner = (!spec.detached).then_some(client);
+        self.clients.entry(client).or_default().extend(owner.map(|_| id));
         self.steps
             .insert(id, Step { spec: Arc::new(spec), owner, watchers: Vec::new(), running: None });
         let scope = self.scope(parent).expect("the parent is running");

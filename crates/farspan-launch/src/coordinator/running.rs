@@ -112,6 +112,11 @@ impl Coordinator {
         }
         let limit = spec.time.map(|time| self.now + time);
         let warn = spec.warning.zip(limit.into_iter().chain(self.end).min());
+        if let (Some(_), None, Some(owner)) = (spec.warning, warn, self.steps[&id].owner) {
+            let remark =
+                "there is no time limit, so the ranks will get no warning; set one with --time";
+            self.tell(owner, Notice::Remark(remark.into()));
+        }
         running.alarms.extend(limit.map(|at| (at, Alarm::Limit(Some(id)))));
         running
             .alarms
@@ -437,6 +442,9 @@ impl Coordinator {
         ));
         self.announce(id, Notice::Ended(id, outcome));
         let step = self.steps.remove(&id).expect("the step is known");
+        if let Some(attached) = step.owner.and_then(|owner| self.clients.get_mut(&owner)) {
+            attached.remove(&id);
+        }
         for alarm in step.running.iter().flat_map(|running| &running.alarms) {
             self.alarms.remove(alarm);
         }

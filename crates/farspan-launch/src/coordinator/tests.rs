@@ -19,16 +19,32 @@ impl Simulation {
     fn new(nodes: usize, cpus: u32) -> Self {
         let node = |number| {
             let (name, memory) = (format!("n{number}"), Size::mib(1024));
-            Node { name, cpus: Node::anonymous_cpus(cpus), bindable: false, gpus: Vec::new(), memory, usable: memory }
+            Node {
+                name,
+                cpus: Node::anonymous_cpus(cpus),
+                bindable: false,
+                gpus: Vec::new(),
+                memory,
+                usable: memory,
+            }
         };
-        let setup = Setup { nodes: (0..nodes).map(node).collect(), addresses: vec![String::new(); nodes], ..Setup::default() };
+        let setup = Setup {
+            nodes: (0..nodes).map(node).collect(),
+            addresses: vec![String::new(); nodes],
+            ..Setup::default()
+        };
         let (unsaid, queued, ended) = Default::default();
         Self { coordinator: Coordinator::new(setup, Instant::now()), unsaid, queued, ended }
     }
 
     fn start(&mut self, client: ClientId, ranks: u32, parent: Option<StepId>) {
         let shape = Shape { ranks: Some(ranks), ..Shape::default() };
-        let spec = StepSpec { shape, parent, environment: Arc::default(), ..StepSpec::new(vec!["x".into()]).unwrap() };
+        let spec = StepSpec {
+            shape,
+            parent,
+            environment: Arc::default(),
+            ..StepSpec::new(vec!["x".into()]).unwrap()
+        };
         self.coordinator.order(client, Order::Start(Box::new(spec)));
     }
 
@@ -37,16 +53,35 @@ impl Simulation {
             match effect {
                 Effect::Agent(agent, ToAgent::Launch(launch)) => {
                     let ranks = || launch.ranks.iter().map(|plan| plan.rank);
-                    let end = |rank| RankEnd { rank, exit: Exit::Code(0), peak: Size(0), out_of_memory: None, joined: false, finalised: false };
-                    let reports = (launch.head_port.is_none().then_some(Report::HeadPort(1)).into_iter())
-                        .chain([Report::Started(ranks().map(|rank| Process { rank, pid: 1, ports: Vec::new() }).collect())])
-                        .chain(ranks().map(end).map(Report::RankEnded))
-                        .chain([Report::Done]);
-                    assert!(self.unsaid.insert((agent, launch.step), reports.collect()).is_none(), "launched twice");
+                    let end = |rank| RankEnd {
+                        rank,
+                        exit: Exit::Code(0),
+                        peak: Size(0),
+                        out_of_memory: None,
+                        joined: false,
+                        finalised: false,
+                    };
+                    let reports =
+                        (launch.head_port.is_none().then_some(Report::HeadPort(1)).into_iter())
+                            .chain([Report::Started(
+                                ranks()
+                                    .map(|rank| Process { rank, pid: 1, ports: Vec::new() })
+                                    .collect(),
+                            )])
+                            .chain(ranks().map(end).map(Report::RankEnded))
+                            .chain([Report::Done]);
+                    assert!(
+                        self.unsaid.insert((agent, launch.step), reports.collect()).is_none(),
+                        "launched twice"
+                    );
                 }
                 Effect::Record(Some(step), Event::Queued { .. }) => self.queued.push(step),
-                Effect::Record(Some(step), Event::Ended { outcome, .. }) => assert!(self.ended.insert(step, outcome).is_none(), "ended twice"),
-                Effect::Client(_, Notice::Ended(step, outcome)) => assert_eq!(self.ended.get(&step), Some(&outcome), "told before it was recorded"),
+                Effect::Record(Some(step), Event::Ended { outcome, .. }) => {
+                    assert!(self.ended.insert(step, outcome).is_none(), "ended twice")
+                }
+                Effect::Client(_, Notice::Ended(step, outcome)) => {
+                    assert_eq!(self.ended.get(&step), Some(&outcome), "told before it was recorded")
+                }
                 _ => {}
             }
         }
@@ -55,8 +90,15 @@ impl Simulation {
     /// Lets one agent say one thing. Gives whether any had something to say.
     fn advance(&mut self, rng: &mut fastrand::Rng) -> bool {
         self.absorb();
-        let from = (rng.usize(..self.coordinator.setup.nodes.len()), rng.u64(..=self.coordinator.next_step));
-        let Some((&(agent, step), _)) = self.unsaid.range(from..).next().or(self.unsaid.first_key_value()) else { return false };
+        let from = (
+            rng.usize(..self.coordinator.setup.nodes.len()),
+            rng.u64(..=self.coordinator.next_step),
+        );
+        let Some((&(agent, step), _)) =
+            self.unsaid.range(from..).next().or(self.unsaid.first_key_value())
+        else {
+            return false;
+        };
         let reports = self.unsaid.get_mut(&(agent, step)).unwrap();
         self.coordinator.report(agent, step, reports.pop_front().unwrap());
         if reports.is_empty() {
@@ -77,7 +119,14 @@ fn every_step_ends_exactly_once_whatever_happens() {
             match rng.u32(..200) {
                 0..20 => pool.start(rng.u64(..3), rng.u32(1..8), None),
                 20..45 => pool.start(rng.u64(..3), rng.u32(1..3), active),
-                45..55 => pool.coordinator.order(0, Order::Stop(Target::Step(active.filter(|_| rng.bool()).unwrap_or(some_step)), SIGTERM, None)),
+                45..55 => pool.coordinator.order(
+                    0,
+                    Order::Stop(
+                        Target::Step(active.filter(|_| rng.bool()).unwrap_or(some_step)),
+                        SIGTERM,
+                        None,
+                    ),
+                ),
                 55..57 => pool.coordinator.client_left(rng.u64(..3)),
                 57 => pool.coordinator.agent_lost(rng.usize(..4), "gone"),
                 _ => drop(pool.advance(&mut rng)),
@@ -85,10 +134,17 @@ fn every_step_ends_exactly_once_whatever_happens() {
         }
         while pool.advance(&mut rng) {}
         assert_eq!(pool.ended.keys().copied().collect::<Vec<_>>(), pool.queued, "seed {seed}");
-        assert!(pool.coordinator.steps.is_empty() && pool.coordinator.root.members == 0, "seed {seed}");
+        assert!(
+            pool.coordinator.steps.is_empty() && pool.coordinator.root.members == 0,
+            "seed {seed}"
+        );
         causes.extend(pool.ended.values().map(|outcome| outcome.cause));
     }
-    assert!([Cause::Succeeded, Cause::Cancelled, Cause::NodeLost, Cause::Failed].iter().all(|cause| causes.contains(cause)));
+    assert!(
+        [Cause::Succeeded, Cause::Cancelled, Cause::NodeLost, Cause::Failed]
+            .iter()
+            .all(|cause| causes.contains(cause))
+    );
 }
 
 #[test]

@@ -64,19 +64,30 @@ impl Jobs {
         }
     }
 
-    /// The steps that a process in `pool` can wait for, each with its status if it has ended: in a
-    /// step, those that the step started, and otherwise those that no step did.
-    pub fn awaitable_steps(&self, pool: &Subject) -> Result<Vec<(Subject, Option<Status>)>> {
-        let own = std::env::var("FARSPAN_STEP").ok();
-        let steps = self.status(pool, true)?.steps.into_iter().filter(|step| step.parent == own);
-        let awaitable = |status: Status| {
-            let step = status.id.rsplit_once('.').and_then(|(_, step)| step.parse().ok());
-            (
-                Subject { step, ..pool.clone() },
-                Some(status).filter(|status| status.outcome.is_some()),
-            )
-        };
-        Ok(steps.map(awaitable).collect())
+    /// Waits for the steps that `pool` has now, and gives their statuses as they are at the end or
+    /// after `timeout`. A step waits for those that it started, and anything else for the rest.
+    pub fn wait_for_steps(
+        &self,
+        pool: &Subject,
+        timeout: Option<Duration>,
+        say: &mut dyn FnMut(&str),
+    ) -> Result<Vec<Status>> {
+        let (own, began, mut count) =
+            (std::env::var("FARSPAN_STEP").ok(), Instant::now(), usize::MAX);
+        loop {
+            let all = self.status(pool, true)?.steps.into_iter();
+            let steps: Vec<Status> = all.filter(|step| step.parent == own).take(count).collect();
+            count = steps.len();
+            // Steps start in order, so when the newest has ended few others are left.
+            let Some(newest) = steps.iter().rfind(|step| step.outcome.is_none()) else {
+                return Ok(steps);
+            };
+            let step = newest.id.rsplit_once('.').and_then(|(_, step)| step.parse().ok());
+            let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+            if self.wait(&Subject { step, ..pool.clone() }, left, say)?.is_none() {
+                return Ok(steps);
+            }
+        }
     }
 
     /// Asks a pool why one of its steps has not started.

@@ -25,6 +25,8 @@ const JOB_WIDE: &[&str] = &[
     "CLUSTER_NAME",
     "WORKING_CLUSTER",
     "CONF",
+    "CONTAINER",
+    "MPI_TYPE",
     "JWT",
     "SACK_",
     "STEPMGR",
