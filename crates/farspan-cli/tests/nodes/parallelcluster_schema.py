@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-import yaml  # type: ignore[import-untyped]
-from pcluster.schemas.cluster_schema import ClusterSchema  # type: ignore[import-not-found]
-from pcluster.validators import slurm_settings_validator as slurm  # type: ignore[import-not-found]
+import yaml
+from pcluster.schemas.cluster_schema import ClusterSchema
+from pcluster.validators import slurm_settings_validator as slurm
 
 
 def denied(settings: list[dict[str, Any]], level: str) -> list[str]:
