@@ -9,6 +9,8 @@ TARGETS = {
     "shm": {"histo": 4, "gather": 4, "histo_agg": 1.5, "gather_agg": 1.5},
     "tcp": {"histo": 5, "gather": 30, "histo_agg": 1.5, "gather_agg": 1.5},
 }
+# Where a table is far larger than the caches, the same work with no communication is the limit.
+LIMITS = {"histo_agg": "local_adds", "gather_agg": "local_loads"}
 
 
 def run(bench: Bench) -> None:
@@ -27,7 +29,7 @@ def run(bench: Bench) -> None:
         fabric = (
             {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"} if transport == "tcp" else {}
         )
-        ours = bench.ours(list(targets), *arguments, env=fabric)
+        ours = bench.ours([*targets, *LIMITS.values()], *arguments, env=fabric)
         work = {
             "PEERS_RANKS": str(locales),
             "PEERS_TABLE_MIB": str(mib),
@@ -46,6 +48,10 @@ def run(bench: Bench) -> None:
         )
         for metric, target in targets.items():
             bench.against_best(f"{metric}, {case}", ours[metric], peers, metric, target)
+        if mib == 512:
+            for metric, limit in LIMITS.items():
+                name = f"{metric}, {case}, limit"
+                bench.row(name, ours[metric], "no communication", ours[limit], "Mop/s", 0.85)
         if case == "shm 2x8 uniform":
             lamellar = bench.peers("lamellar", "shm", list(targets))
             for metric in ("histo_agg", "gather_agg"):

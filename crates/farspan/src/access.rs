@@ -67,29 +67,35 @@ pub(crate) unsafe fn read(to: *mut u8, shared: *mut u8, len: usize) {
 /// # Safety
 /// Every element must be valid, and `to` must have room for them all.
 pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
-    let at = |index: &[u8; 4], size: usize| {
-        shared.wrapping_add(u32::from_ne_bytes(*index) as usize * size)
-    };
-    let each = |size: usize| {
-        for (place, index) in indices.iter().enumerate() {
-            if let Some(later) = indices.get(place + LOOKAHEAD) {
-                prefetch(at(later, size));
+    #[inline(always)]
+    unsafe fn each<const N: usize>(
+        mut to: *mut u8,
+        shared: *mut u8,
+        size: usize,
+        groups: &[[[u8; 4]; N]],
+    ) {
+        for &group in groups {
+            for index in group {
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    read_unordered(to, shared.add(u32::from_ne_bytes(index) as usize * size), size)
+                };
+                to = to.wrapping_add(size);
             }
-            // SAFETY: passed on to the caller.
-            unsafe { read_unordered(to.add(place * size), at(index, size), size) };
         }
-    };
-    // The common size gets a loop of its own.
-    if size == 8 {
-        each(8)
+    }
+    let (words, rest) = indices.split_at(if size == 8 && shared.cast::<u64>().is_aligned() {
+        indices.len() / 8 * 8
     } else {
-        each(size)
+        0
+    });
+    // SAFETY: passed on to the caller. Words get a loop of their own.
+    unsafe {
+        each::<8>(to, shared, 8, words.as_chunks().0);
+        each::<1>(to.add(8 * words.len()), shared, size, rest.as_chunks().0);
     }
     fence(Acquire);
 }
-
-/// How many elements ahead a loop over random indices prefetches.
-pub(crate) const LOOKAHEAD: usize = 48;
 
 /// Starts loading a cache line. Any address will do.
 #[inline(always)]

@@ -52,7 +52,7 @@ pub(super) enum Unit {
     InwardRate,
 }
 
-const METRICS: [(&str, Unit, &str); 20] = [
+const METRICS: [(&str, Unit, &str); 22] = [
     ("rtt", Unit::Microseconds, "a remote call and its reply"),
     ("rtt_fast", Unit::Microseconds, "the same in the fast form"),
     ("barrier", Unit::Microseconds, "a barrier"),
@@ -71,6 +71,8 @@ const METRICS: [(&str, Unit, &str); 20] = [
     ("gather", Unit::TotalRate, "random gets by all, fenced every 1024"),
     ("histo_agg", Unit::TotalRate, "random updates in a phase"),
     ("gather_agg", Unit::TotalRate, "random reads in a phase"),
+    ("local_adds", Unit::TotalRate, "plain random adds to each locale's own table: memory's limit"),
+    ("local_loads", Unit::TotalRate, "plain random loads from it"),
     ("fanin", Unit::InwardRate, "remote calls from all to locale 0"),
     ("fanin_fast", Unit::InwardRate, "the same in the fast form"),
 ];

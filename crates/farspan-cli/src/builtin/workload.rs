@@ -111,6 +111,7 @@ impl Workload {
                 };
                 Ok(sample_together(team, 1, |_, count| (0..count).try_for_each(once))?.0)
             }
+            "local_adds" | "local_loads" => self.at_home(team, metric == "local_adds"),
             "fanin" => fan_in(team, farspan::on),
             "fanin_fast" => fan_in(team, farspan::on_fast),
             "histo" | "histo_agg" => self.histogram(team, metric == "histo_agg"),
@@ -223,6 +224,28 @@ impl Workload {
         narrow.map_err(|_| {
             farspan::Error::other("the tables together must be under 32 GiB; lower --table-mib")
         })
+    }
+
+    /// The same streams, folded onto each locale's own table, with no communication.
+    fn at_home(self, team: &Team, adds: bool) -> Result<f64> {
+        let stream: Vec<_> =
+            self.indices(team, team.rank()).map(|index| (index % self.slots) as u32).collect();
+        let mut table = DistArray::from_fn(team, Block(self.slots * team.size()), |_| 1u64)?;
+        let (local, mut loaded) = (table.local_mut(), 0);
+        let (seconds, done) = sample_together(team, CHUNK as u64, |done, n| {
+            for i in (done..done + n).step_by(CHUNK) {
+                for &group in stream[i as usize % self.slots..][..CHUNK].as_chunks::<8>().0 {
+                    if adds {
+                        group.into_iter().for_each(|index| local[index as usize] += 1);
+                    } else {
+                        loaded += group.into_iter().map(|index| local[index as usize]).sum::<u64>();
+                    }
+                }
+            }
+            team.barrier()
+        })?;
+        let total = loaded + local.iter().sum::<u64>() - self.slots as u64;
+        verify("local access", total.abs_diff(done)).map(|()| seconds)
     }
 
     fn histogram(self, team: &Team, aggregated: bool) -> Result<f64> {

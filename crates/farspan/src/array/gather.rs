@@ -48,8 +48,10 @@ impl Batch {
         }
         self.places[*taken..][..N].copy_from_slice(&places);
         *taken += N;
-        // SAFETY: the caller vouches for the room.
-        (0..N).for_each(|k| unsafe { offsets.add(places[k] as usize).write(located[k].1 as u32) });
+        for k in 0..N {
+            // SAFETY: the caller vouches for the room.
+            unsafe { offsets.add(places[k] as usize).write(located[k].1 as u32) };
+        }
         any_full
     }
 }

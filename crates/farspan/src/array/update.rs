@@ -4,9 +4,9 @@
 
 use super::Element;
 use super::layout::{self, Placement};
+use crate::Result;
 use crate::team::Round;
 use crate::team::exchange::Lanes;
-use crate::{Result, access};
 
 const ABREAST: usize = 8;
 /// The bytes of notes that are sorted at a time.
@@ -68,32 +68,35 @@ impl<V: Element> Sorter<'_, V> {
                 .as_chunks::<ABREAST>();
             // Each case gets a loop of its own.
             match (self.wide, placement.cyclic) {
-                (false, false) => groups.iter().for_each(|group| self.place(placement, 4, group)),
-                (false, true) => groups.iter().for_each(|group| self.place(placement, 4, group)),
-                (true, _) => groups.iter().for_each(|group| self.place(placement, 8, group)),
+                (false, false) => self.place(placement, 4, groups),
+                (false, true) => self.place(placement, 4, groups),
+                (true, _) => self.place(placement, 8, groups),
             }
-            rest.iter()
-                .for_each(|&note| self.place(placement, if self.wide { 8 } else { 4 }, &[note]));
+            self.place::<1>(placement, if self.wide { 8 } else { 4 }, rest.as_chunks().0);
         }
     }
 
     /// # Safety
-    /// The indices must be in range, and at most `ABREAST`.
+    /// The indices must be in range, and `N` at most `ABREAST`.
     #[inline(always)]
     unsafe fn place<const N: usize>(
         &mut self,
         placement: Placement,
         width: usize,
-        notes: &[(usize, V); N],
+        groups: &[[(usize, V); N]],
     ) {
-        let (mut ranks, mut offsets) = ([0; N], [0; N]);
-        (0..N).for_each(|k| (ranks[k], offsets[k]) = placement.locate_within(notes[k].0));
-        // SAFETY: an index's owner is a member, and the phase's reach is that many wide items.
-        unsafe {
-            self.lanes.push(ranks, width + size_of::<V>(), |k, to| {
-                to.copy_from_nonoverlapping((offsets[k] as u64).to_le_bytes().as_ptr(), width);
-                to.add(width).cast::<V>().write_unaligned(notes[k].1);
-            });
+        for notes in groups {
+            let (mut ranks, mut offsets) = ([0; N], [0; N]);
+            for k in 0..N {
+                (ranks[k], offsets[k]) = placement.locate_within(notes[k].0);
+            }
+            // SAFETY: an index's owner is a member, and the phase's reach is that many wide items.
+            unsafe {
+                self.lanes.push(ranks, width + size_of::<V>(), |k, to| {
+                    to.copy_from_nonoverlapping((offsets[k] as u64).to_le_bytes().as_ptr(), width);
+                    to.add(width).cast::<V>().write_unaligned(notes[k].1);
+                });
+            }
         }
     }
 }
@@ -113,17 +116,16 @@ fn apply_batch<T, V: Element, const WIDTH: usize>(
     let value_in = |items: &[u8], k: usize| {
         bytemuck::pod_read_unaligned(&items[k * size + WIDTH..][..size - WIDTH])
     };
-    let later_groups =
-        batch.get(access::LOOKAHEAD * size..).unwrap_or_default().chunks_exact(ABREAST * size);
-    let (most, rest) = batch.split_at(later_groups.len() * ABREAST * size);
-    for (group, later) in most.chunks_exact(ABREAST * size).zip(later_groups) {
-        (0..ABREAST)
-            .for_each(|k| access::prefetch(local.as_ptr().wrapping_add(offset_in(later, k))));
+    let mut groups = batch.chunks_exact(ABREAST * size);
+    for group in &mut groups {
         let offsets: [usize; ABREAST] = std::array::from_fn(|k| offset_in(group, k));
-        (0..ABREAST).for_each(|k| apply(&mut local[offsets[k]], value_in(group, k)));
+        for (k, offset) in offsets.into_iter().enumerate() {
+            apply(&mut local[offset], value_in(group, k));
+        }
     }
-    rest.chunks_exact(size)
-        .for_each(|item| apply(&mut local[offset_in(item, 0)], value_in(item, 0)));
+    for item in groups.remainder().chunks_exact(size) {
+        apply(&mut local[offset_in(item, 0)], value_in(item, 0));
+    }
 }
 
 /// Runs the phase on this member's part.

@@ -65,7 +65,7 @@ impl Watchdog {
     #[inline]
     pub(super) fn can_go_unattended(&mut self) -> bool {
         self.short_waits += 1;
-        !self.armed && self.short_waits.0 % 32 != 0
+        !self.armed && !self.short_waits.0.is_multiple_of(32)
     }
 
     pub fn stop(&mut self) {

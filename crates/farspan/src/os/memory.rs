@@ -56,7 +56,9 @@ impl SharedFile {
             }
         }
         // SAFETY: the file now has the same contents as what it replaces.
-        unsafe { self.map_over(start, len) }
+        unsafe { self.map_over(start, len)? };
+        super::fork::keep_from_children(start.addr()..start.addr() + len, self.0.try_clone()?);
+        Ok(())
     }
 
     /// # Safety
@@ -70,7 +72,8 @@ impl SharedFile {
     }
 }
 
-/// Mapped memory. It starts on a huge-page boundary if it is as large as one.
+/// Mapped memory. From the size of a huge page up, it is aligned to the largest power of two in its length,
+/// or to 1 GiB.
 pub(crate) struct Mapping {
     pub start: *mut u8,
     len: usize,
@@ -84,7 +87,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     fn reserve(len: usize) -> io::Result<Mapping> {
-        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let slack = if len >= HUGE_PAGE { 1 << len.min(1 << 30).ilog2() } else { 0 };
         let (total, flags) = (len.saturating_add(slack), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: the kernel picks an unused range.
         let base = unsafe { mm::mmap_anonymous(null_mut(), total, ProtFlags::empty(), flags)? }

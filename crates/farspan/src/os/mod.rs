@@ -2,6 +2,7 @@
 
 mod alarm;
 mod code;
+mod fork;
 mod memory;
 
 pub(crate) use alarm::{Alarm, Source, prefer_this_thread};

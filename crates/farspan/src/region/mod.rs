@@ -234,7 +234,8 @@ pub(crate) fn allocate_private(team: &Team, len: usize) -> Result<(Mapping, Rese
 
 impl Region {
     /// Collectively allocates zeroed, page-aligned memory. Members may ask for different lengths. If any
-    /// cannot have its part, all get the error.
+    /// cannot have its part, all get the error. A part of 2 MiB or more is aligned to the largest power of two
+    /// in its length, up to 1 GiB.
     #[track_caller]
     pub fn allocate(team: &Team, len: usize, commit: Commit) -> Result<Region> {
         Region::allocate_as(team, "Region::allocate", "", 0, len, commit)
@@ -257,7 +258,7 @@ impl Region {
 
     /// Collectively makes a region of memory that already exists, such as a program's `.data` and `.bss`.
     /// Within a node the pages are replaced by shared ones with the same address and contents. They stay so
-    /// after the region is dropped, and a child made by `fork` shares them too.
+    /// after the region is dropped, but a child made by `fork` gets a copy of its own.
     ///
     /// # Safety
     /// `start` and `len` must be whole pages, readable and writable, that are never unmapped. No other

@@ -107,18 +107,22 @@ impl<'p> Lanes<'p> {
         len: usize,
         mut write: impl FnMut(usize, *mut u8),
     ) {
-        let (cursors, mut any_full) = (self.cursors.as_mut_ptr(), false);
+        let (cursors, mut overrun) = (self.cursors.as_mut_ptr(), 0);
         let mut places = [std::ptr::null_mut(); N];
         for k in 0..N {
             // SAFETY: the caller vouches for the rank.
             let cursor = unsafe { &mut *cursors.add(ranks[k]) };
             places[k] = cursor.next;
             cursor.next = cursor.next.wrapping_add(len);
-            any_full |= cursor.next > cursor.last;
+            overrun |= cursor.last.addr().wrapping_sub(cursor.next.addr()).cast_signed();
         }
-        (0..N).for_each(|k| write(k, places[k]));
-        if any_full {
-            ranks.iter().for_each(|&rank| self.ship_if_full(rank));
+        for (k, place) in places.into_iter().enumerate() {
+            write(k, place);
+        }
+        if overrun < 0 {
+            for rank in ranks {
+                self.ship_if_full(rank);
+            }
         }
     }
 
