@@ -44,6 +44,10 @@ pub struct StepSpec {
     pub overrides: Environment,
     /// Variables whose values are templates, such as `RANK={rank}`.
     pub derived: Vec<(String, String)>,
+    /// More placeholders: each one's name, and its value on each host.
+    pub node_values: Vec<(String, Vec<(String, String)>)>,
+    /// Whether its ranks are meant to run until stopped, so that any exit is a failure.
+    pub lasting: bool,
     /// Where ranks start.
     pub directory: PathBuf,
     /// Their file-creation mask.
@@ -86,6 +90,8 @@ impl StepSpec {
             environment: Arc::new(Environment::current()),
             overrides: Environment::default(),
             derived: Vec::new(),
+            node_values: Vec::new(),
+            lasting: false,
             directory: std::env::current_dir().cannot(|| "find the current directory")?,
             umask: os::umask(),
             expand: false,
@@ -114,7 +120,10 @@ impl StepSpec {
                 "an argument contains a NUL byte, which no program can be given",
             ));
         }
-        let check = |text| template::check(text, self.ports);
+        let check = |text| {
+            let own = |name: &str| self.node_values.iter().any(|(known, _)| known == name);
+            template::check(text, self.ports, own)
+        };
         if self.expand {
             words.try_for_each(check)?;
             check(self.directory.as_os_str())?;

@@ -84,10 +84,10 @@ pub fn differs_by_node(text: &OsStr) -> bool {
     used(text).iter().any(|name| ["rank", "node_rank", "host", "addr"].contains(&name.as_str()))
 }
 
-pub(crate) fn check(text: &OsStr, ports: u16) -> Result<()> {
+pub(crate) fn check(text: &OsStr, ports: u16, own: impl Fn(&str) -> bool) -> Result<()> {
     let port = |name: &str| name.strip_prefix("port_").and_then(|index| index.parse::<u16>().ok());
     let known = |name: &String| {
-        NAMES.contains(&name.as_str()) || port(name).is_some_and(|index| index < ports)
+        NAMES.contains(&name.as_str()) || port(name).is_some_and(|index| index < ports) || own(name)
     };
     match used(text).into_iter().find(|name| !known(name)) {
         None => Ok(()),
@@ -110,8 +110,8 @@ mod tests {
     fn only_placeholders_change() {
         let text = r#"{rank}-{{rank}}-${rank}-{}-{"a":{"b":1}}"#;
         assert_eq!(filled(text.as_ref()), r#"3-{rank}-${rank}-{}-{"a":{"b":1}}"#);
-        assert!(check(text.as_ref(), 0).is_ok());
-        assert!(check("{rnak}".as_ref(), 0).unwrap_err().message.contains("{rnak}"));
+        assert!(check(text.as_ref(), 0, |_| false).is_ok());
+        assert!(check("{rnak}".as_ref(), 0, |_| false).unwrap_err().message.contains("{rnak}"));
     }
 
     #[test]

@@ -324,6 +324,11 @@ impl Coordinator {
             (_, _, Some(signal)) if matches!(end.exit, Exit::Signal(_)) => {
                 Some(stopped_from_outside(signal))
             }
+            (None, _, None) if self.steps[&id].spec.lasting => Some(culprit.did(
+                Cause::Exited,
+                1,
+                "exited with status 0, though it was to run until stopped",
+            )),
             (None, _, None) if end.joined && !end.finalised => Some(culprit.did(
                 Cause::Exited,
                 1,
