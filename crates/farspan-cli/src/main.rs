@@ -68,6 +68,12 @@ enum Command {
     },
 }
 
+#[derive(Parser)]
+#[command(args_override_self = true)]
+enum Quick {
+    Run(Box<run::RunArgs>),
+}
+
 /// How this process was asked to do what it is doing.
 pub struct Invocation {
     /// The arguments after the program's name.
@@ -99,9 +105,15 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(invocation: Invocation) -> ExitCode {
-    let cli =
-        Cli::parse_from(std::iter::once("farspan".into()).chain(invocation.arguments.clone()));
-    words::conclude(match cli.command {
+    let words = || std::iter::once("farspan".into()).chain(invocation.arguments.clone());
+    // Building the parser of every command would be a tenth of a short step.
+    let quick = invocation
+        .arguments
+        .first()
+        .filter(|word| *word == "run")
+        .and_then(|_| Quick::try_parse_from(words()).ok());
+    let quick = quick.map(|Quick::Run(args)| Command::Run(args));
+    words::conclude(match quick.unwrap_or_else(|| Cli::parse_from(words()).command) {
         Command::Run(args) => run::run(*args, &invocation),
         Command::Submit(args) => submit::submit(*args, &invocation),
         Command::Pool(args) => pool::pool(*args),

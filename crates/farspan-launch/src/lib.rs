@@ -11,6 +11,7 @@ mod coordinator;
 mod environment;
 mod error;
 pub mod jobs;
+mod lane;
 mod net;
 mod os;
 mod outcome;

@@ -9,7 +9,11 @@ use farspan_plan::{Node, Plan, RankPlan, Size};
 use farspan_site::starter::Identity;
 use serde::{Deserialize, Serialize};
 
+use crate::lane::Load;
 use crate::{Environment, Error, Outcome, StepId, StepSpec};
+
+/// How much of an attached step's output the record keeps.
+pub(crate) const ATTACHED_LOG: usize = 256 << 10;
 
 /// Sent ahead of the [`Greeting`], so that any version can read it.
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -123,6 +127,8 @@ pub(crate) enum Report {
     Started(Vec<Process>),
     /// Output, and how many bytes to acknowledge once it is written.
     Output(Chunk, u32),
+    /// The same, for output that has gone into the client's lane.
+    Loaded(Load, u32),
     InputTaken,
     Joined,
     Fence(#[serde(with = "serde_bytes")] Vec<u8>),
@@ -276,6 +282,8 @@ pub enum Notice {
     Started(StepId, Vec<Placed>),
     /// Output of an attached step.
     Output(StepId, Chunk, Option<Receipt>),
+    /// Output of an attached step that is waiting in the lane that the step offered.
+    Loaded(StepId, Load, Option<Receipt>),
     /// A step can take more input.
     InputTaken(StepId),
     /// A step is over, and recorded.

@@ -58,6 +58,8 @@ pub struct StepSpec {
     pub output: Option<PathBuf>,
     /// The rank that gets the caller's standard input.
     pub input: Option<u32>,
+    /// A short cut for its output, which [`crate::attach`] offers.
+    pub lane: Option<crate::lane::Address>,
     /// The rank that runs under gdb.
     pub debug: Option<u32>,
     /// Whether it goes on when its caller leaves. Its output then goes to the record.
@@ -98,6 +100,7 @@ impl StepSpec {
             output: None,
             input: None,
             debug: None,
+            lane: None,
             detached: false,
             time: None,
             warning: None,

@@ -89,6 +89,23 @@ fn lines_are_never_torn() {
 }
 
 #[test]
+fn bulk_output_keeps_its_lines_and_their_order() {
+    let desk = Desk::new();
+    desk.sh("for rank in 0 1 2; do seq -f \"$rank %.0f of many\" 300000 >lines$rank; done")
+        .succeed();
+    let run = "farspan run -n 3 FLAGS sh -c 'cat lines$FARSPAN_RANK'";
+    for (flags, sink) in [("", "| cat >all"), ("", ">all"), ("--label", "| cut -c 5- >all")] {
+        let check =
+            "for rank in 0 1 2; do grep ^$rank all | cmp - lines$rank || exit; done; wc -l <all";
+        assert_eq!(
+            desk.sh(&format!("{} {sink}; {check}", run.replace("FLAGS", flags))).succeed(),
+            "900000\n"
+        );
+    }
+    desk.sh("head -c 30000000 /dev/urandom >noise; farspan run cat noise | cmp - noise").succeed();
+}
+
+#[test]
 fn a_prompt_shows_before_it_is_answered() {
     let desk = Desk::new();
     let mut run = desk

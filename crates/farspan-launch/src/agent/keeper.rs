@@ -96,7 +96,7 @@ impl Keeper {
 }
 
 fn keep(socket: &UnixStream, facts: &NodeFacts) {
-    let Ok(signals) = Signals::take_over() else { return };
+    let Ok(signals) = Signals::watch() else { return };
     os::adopt_orphans();
     // Under another name it outlives `pkill -9 farspan`, and cleans up.
     let _ = rustix::thread::set_name(c"step-keeper");

@@ -12,7 +12,8 @@ use super::Node;
 use super::program::Job;
 use super::rank_environment::Variables;
 use crate::error::plain;
-use crate::protocol::{Chunk, Report, Stream};
+use crate::lane::{self, Entrance, Load};
+use crate::protocol::{ATTACHED_LOG, Chunk, Report, Stream};
 use crate::{Context, Result, StepId, os};
 
 /// How long an unfinished line is kept back. After that it may be a prompt, and is shown.
@@ -34,6 +35,15 @@ struct Pipe {
     line_open: bool,
 }
 
+impl Pipe {
+    /// Only for ranks that need it, since a user's pipes share a limit.
+    fn enlarge(&mut self) {
+        if let (false, Some(file)) = (std::mem::replace(&mut self.enlarged, true), &self.file) {
+            let _ = rustix::pipe::fcntl_setpipe_size(file, LARGE_PIPE);
+        }
+    }
+}
+
 /// A file that takes the output of some ranks.
 struct Destination {
     path: PathBuf,
@@ -52,6 +62,10 @@ pub struct Output {
     /// Bytes sent and not yet acknowledged, and how many of those no receipt has been asked for.
     in_flight: usize,
     unbilled: usize,
+    /// The client's lane, until enough has been sent for the record and it is tried.
+    offered: Option<lane::Address>,
+    sent: usize,
+    lane: Option<Entrance>,
 }
 
 impl Output {
@@ -96,6 +110,10 @@ impl Output {
             window,
             in_flight: 0,
             unbilled: 0,
+            // A lane keeps its order only with one agent on it.
+            offered: spec.lane.clone().filter(|_| !spec.direct),
+            sent: 0,
+            lane: None,
         })
     }
 
@@ -134,9 +152,46 @@ impl Output {
     }
 
     pub fn serve(&mut self, index: usize, node: &mut Node) {
-        if self.is_flowing() {
+        if self.is_flowing() && !self.take_lane(index, node) {
             self.read(index, node);
         }
+    }
+
+    /// Sends whole lines by the client's lane if that is worth it, and says whether it did.
+    fn take_lane(&mut self, index: usize, node: &mut Node) -> bool {
+        if let Some(address) = self.offered.take_if(|_| self.sent > ATTACHED_LOG) {
+            self.lane = Entrance::open(&address);
+        }
+        let (Some(lane), Some(file)) = (&mut self.lane, &self.pipes[index].file) else {
+            return false;
+        };
+        let found = lane.whole_lines(file);
+        self.lane.take_if(|_| found.is_err());
+        let (Ok(Some(lines)), Some(lane)) = (found, &self.lane) else { return false };
+        let bytes = lane.load(file, lines);
+        if bytes == 0 {
+            return false;
+        }
+        self.window = self.window.min(lane::CAPACITY * 3 / 4);
+        if !self.pipes[index].unfinished.is_empty() {
+            self.emit(index, &[], false, node);
+        }
+        let (billed, pipe) = (self.bill(bytes), &mut self.pipes[index]);
+        pipe.enlarge();
+        pipe.line_open = bytes < lines;
+        let load = Load { rank: pipe.rank, stream: pipe.stream, bytes, ends_line: bytes == lines };
+        node.report(self.step, Report::Loaded(load, billed));
+        true
+    }
+
+    /// Counts bytes as sent, and gives how many the reader is now to acknowledge.
+    fn bill(&mut self, bytes: usize) -> u32 {
+        // A message costs memory even when it is nearly empty.
+        let cost = bytes + 32;
+        self.sent += bytes;
+        self.in_flight += cost;
+        self.unbilled += cost;
+        if self.unbilled >= self.window / 4 { std::mem::take(&mut self.unbilled) as u32 } else { 0 }
     }
 
     /// Shows unfinished lines that have waited long enough.
@@ -177,8 +232,8 @@ impl Output {
         }
         let count = match file.read(&mut scratch) {
             Ok(count @ 1..) => {
-                if count >= DEFAULT_PIPE && !std::mem::replace(&mut pipe.enlarged, true) {
-                    let _ = rustix::pipe::fcntl_setpipe_size(file, LARGE_PIPE);
+                if count >= DEFAULT_PIPE {
+                    pipe.enlarge();
                 }
                 self.take(index, &scratch[..count], node);
                 count
@@ -235,18 +290,8 @@ impl Output {
             }
             return;
         }
-        // A message costs memory even when it is nearly empty.
-        let cost = bytes.len() + 32;
-        self.in_flight += cost;
-        self.unbilled += cost;
-        let billed =
-            if self.unbilled >= self.window / 4 { std::mem::take(&mut self.unbilled) } else { 0 };
-        node.report(
-            self.step,
-            Report::Output(
-                Chunk { rank: pipe.rank, stream: pipe.stream, bytes, last },
-                billed as u32,
-            ),
-        );
+        let chunk = Chunk { rank: pipe.rank, stream: pipe.stream, bytes, last };
+        let billed = self.bill(chunk.bytes.len());
+        node.report(self.step, Report::Output(chunk, billed));
     }
 }

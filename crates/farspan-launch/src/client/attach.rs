@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Client, Console, Sender};
 use crate::signal::SIGTERM;
-use crate::{Notice, Order, Outcome, StepId, StepSpec, Target, os};
+use crate::{Context, Notice, Order, Outcome, Receipt, StepId, StepSpec, Target, lane, os};
 
 /// How long a step waits before its caller is told why.
 const QUIET_WAIT: Duration = Duration::from_millis(300);
@@ -31,13 +31,23 @@ pub fn detach(client: &Client, spec: StepSpec) -> Result<String, Outcome> {
 /// set. What a person should know meanwhile goes to `say`, and `watch` sees every other notice.
 pub fn attach(
     client: &Client,
-    spec: StepSpec,
+    mut spec: StepSpec,
     console: &mut Console,
     label: bool,
     say: &mut dyn FnMut(&str),
     watch: &mut dyn FnMut(&Notice),
 ) -> Outcome {
+    let (lane, address) = match lane::offer().cannot(|| "make a pipe") {
+        Ok(offer) => offer,
+        Err(error) => return error.into(),
+    };
+    spec.lane = Some(address);
+    spec.input.take_if(|_| os::has_no_input());
     let reads_input = spec.input.is_some();
+    let label = |rank: u32| if label { format!("[{rank}] ") } else { String::new() };
+    let acknowledge = |receipt: Option<Receipt>| {
+        receipt.into_iter().for_each(|receipt| client.send(Order::Consumed(receipt)))
+    };
     let step = match start(client, spec, say) {
         Ok(step) => step,
         Err(outcome) => return outcome,
@@ -53,10 +63,10 @@ pub fn attach(
                 return unwritten.filter(|_| outcome.status == 0).unwrap_or(outcome);
             }
             Some(Notice::Output(_, chunk, receipt)) => {
-                let label = if label { format!("[{}] ", chunk.rank) } else { String::new() };
-                let written = console.show(step, &label, &chunk);
-                receipt.into_iter().for_each(|receipt| client.send(Order::Consumed(receipt)));
-                written
+                console.show(step, &label(chunk.rank), &chunk).map(|()| acknowledge(receipt))
+            }
+            Some(Notice::Loaded(_, load, receipt)) => {
+                console.unload(step, &label(load.rank), &lane, load).map(|()| acknowledge(receipt))
             }
             None if !unexplained => console.tick(),
             other => {

@@ -6,11 +6,12 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, ErrorKind, IsTerminal, PipeReader, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
+use crate::lane::Load;
 use crate::os::Waits;
 use crate::signal::SIGPIPE;
 use crate::{Chunk, Context, Error, Outcome, Result, StepId, Stream};
@@ -153,11 +154,13 @@ impl<W: Write> Sink<W> {
 /// A file that waits when it is full, even if another process has made it nonblocking.
 struct Patient(File);
 
-impl Write for Patient {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+impl Patient {
+    fn retry(&self, mut write: impl FnMut(&File) -> io::Result<usize>) -> io::Result<usize> {
         loop {
-            match self.0.write(bytes) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            match write(&self.0) {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
                     let mut waits = Waits::new();
                     waits.writable(self.0.as_fd(), ());
                     waits.wait(None);
@@ -166,10 +169,54 @@ impl Write for Patient {
             }
         }
     }
+}
+
+impl Sink<Patient> {
+    /// Moves bytes from the lane without copying them, where they can go as they are.
+    fn unload(
+        &mut self,
+        source: Source,
+        label: &str,
+        lane: &PipeReader,
+        load: Load,
+    ) -> io::Result<()> {
+        // Splicing to a file would race with others that write to it.
+        let to_pipe = self.out.0.metadata()?.file_type().is_fifo();
+        if !to_pipe || !label.is_empty() || self.floor.is_some_and(|floor| floor != source) {
+            let mut bytes = Vec::with_capacity(load.bytes);
+            lane.take(load.bytes as u64).read_to_end(&mut bytes)?;
+            return self.push(source, label, &bytes, false);
+        }
+        if self.floor.is_none() {
+            self.end_line()?;
+        }
+        let (mut left, flags) = (load.bytes, rustix::pipe::SpliceFlags::empty());
+        while left > 0 {
+            match self
+                .out
+                .retry(|out| Ok(rustix::pipe::splice(lane, None, out, None, left, flags)?))?
+            {
+                0 => return Err(ErrorKind::UnexpectedEof.into()),
+                moved => left -= moved,
+            }
+        }
+        (self.mid_line, self.floor) = (!load.ends_line, (!load.ends_line).then_some(source));
+        self.release()
+    }
+}
+
+impl Write for Patient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.retry(|mut file| file.write(bytes))
+    }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+fn sink_for(sinks: &mut [Sink<Patient>], stream: Stream) -> &mut Sink<Patient> {
+    &mut sinks[if stream == Stream::Out { 0 } else { sinks.len() - 1 }]
 }
 
 /// Where ranks' output goes.
@@ -238,10 +285,22 @@ impl Console {
 
     /// Writes a piece of a step's output, with `label` before each line.
     pub fn show(&mut self, step: StepId, label: &str, chunk: &Chunk) -> Result<(), Outcome> {
+        let source = (step, chunk.rank, chunk.stream);
         self.attempt(|sinks| {
-            let index = if chunk.stream == Stream::Out { 0 } else { sinks.len() - 1 };
-            sinks[index].push((step, chunk.rank, chunk.stream), label, &chunk.bytes, chunk.last)
+            sink_for(sinks, chunk.stream).push(source, label, &chunk.bytes, chunk.last)
         })
+    }
+
+    /// The same, for output that is waiting in `lane`.
+    pub(super) fn unload(
+        &mut self,
+        step: StepId,
+        label: &str,
+        lane: &PipeReader,
+        load: Load,
+    ) -> Result<(), Outcome> {
+        let source = (step, load.rank, load.stream);
+        self.attempt(|sinks| sink_for(sinks, load.stream).unload(source, label, lane, load))
     }
 
     /// How long until [`tick`](Self::tick) has something to do.

@@ -10,8 +10,8 @@ use super::queue::Scope;
 use super::{AgentId, Alarm, ClientId, Coordinator, Effect, stopped_from_outside};
 use crate::outcome::Culprit;
 use crate::protocol::{
-    Chunk, Delivery, Exit, Launch, Notice, Placed, Process, RankEnd, Receipt, Report, Route,
-    ToAgent,
+    ATTACHED_LOG, Chunk, Delivery, Exit, Launch, Notice, Placed, Process, RankEnd, Receipt, Report,
+    Route, ToAgent,
 };
 use crate::record::Event;
 use crate::signal::SIGTERM;
@@ -19,8 +19,6 @@ use crate::{Cause, Error, Outcome, StepId};
 
 /// The most output of a step that is on its way to the reader, however slow that is.
 const IN_FLIGHT: u32 = 12 << 20;
-/// How much of an attached step's output the record keeps.
-const ATTACHED_LOG: usize = 256 << 10;
 
 /// The ranks that one agent runs.
 #[derive(Default)]
@@ -178,6 +176,7 @@ impl Coordinator {
     pub fn report(&mut self, agent: AgentId, id: StepId, report: Report) {
         let Some(running) = self.running(id).filter(|running| running.is_on(agent)) else { return };
         let part = running.part_of[&agent];
+        let receipt = |bytes| (bytes > 0).then_some(Receipt { step: id, agent, bytes });
         match report {
             Report::HeadPort(port) => self.launch_parts(id, Some(port)),
             Report::Started(processes) => {
@@ -189,11 +188,10 @@ impl Coordinator {
                     self.announce(id, Notice::Started(id, placed));
                 }
             }
-            Report::Output(chunk, billed) => self.output(
-                id,
-                chunk,
-                (billed > 0).then_some(Receipt { step: id, agent, bytes: billed }),
-            ),
+            Report::Output(chunk, billed) => self.output(id, chunk, receipt(billed)),
+            Report::Loaded(load, billed) => {
+                self.pass_on(id, Notice::Loaded(id, load, receipt(billed)), receipt(billed))
+            }
             Report::InputTaken => self.steps[&id]
                 .owner
                 .into_iter()
@@ -281,11 +279,17 @@ impl Coordinator {
             let bytes = chunk.bytes[..chunk.bytes.len().min(kept)].to_vec();
             self.effects.push(Effect::Log(id, Chunk { bytes, ..chunk }));
         }
-        match step.owner {
-            Some(owner) => self.tell(owner, Notice::Output(id, chunk, receipt)),
-            None => receipt.into_iter().for_each(|receipt| {
+        self.pass_on(id, Notice::Output(id, chunk, receipt), receipt);
+    }
+
+    /// Output goes to the step's client, who returns the receipt. With no client, that is done here.
+    fn pass_on(&mut self, id: StepId, output: Notice, receipt: Option<Receipt>) {
+        match (self.steps[&id].owner, receipt) {
+            (Some(owner), _) => self.tell(owner, output),
+            (None, Some(receipt)) => {
                 self.command(receipt.agent, ToAgent::Consumed(id, receipt.bytes))
-            }),
+            }
+            (None, None) => {}
         }
     }
 

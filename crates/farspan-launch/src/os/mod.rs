@@ -93,6 +93,11 @@ impl Signals {
             // SAFETY: the default disposition runs no code of ours.
             unsafe { libc::signal(signal as i32, libc::SIG_DFL) };
         }
+        Self::watch()
+    }
+
+    /// For a process that was forked from one that had taken over its signals.
+    pub fn watch() -> io::Result<Self> {
         SigSet::all().thread_block()?;
         Ok(Self(SignalFd::with_flags(
             &SigSet::all(),
@@ -128,6 +133,15 @@ pub fn is_ignored(signal: i32) -> bool {
         libc::sigaction(signal, std::ptr::null(), &mut current) == 0
             && current.sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// Whether standard input is /dev/null.
+pub fn has_no_input() -> bool {
+    let (input, null) = (rustix::fs::fstat(rustix::stdio::stdin()), rustix::fs::stat("/dev/null"));
+    input
+        .ok()
+        .zip(null.ok())
+        .is_some_and(|(input, null)| (input.st_dev, input.st_ino) == (null.st_dev, null.st_ino))
 }
 
 /// Whether reading standard input would stop this process, as a background job of its terminal.
