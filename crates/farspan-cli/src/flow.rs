@@ -1,0 +1,303 @@
+//! `farspan flow`: progress while a flow runs, and a table when it has ended.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Args;
+use farspan_flow::{Engine, Event, Flow, Kind, Policy, Report, Standing, Tally, Task, Venue, fit};
+use farspan_launch::batch::Job;
+use farspan_launch::signal::{SIGUSR1, SIGUSR2};
+use farspan_launch::{Client, Error, Outcome, Preview, Purpose};
+use farspan_plan::{counted, hostlist, time};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use crate::site::SiteArgs;
+use crate::words::{self, say, shorten, table};
+use crate::{Done, Invocation, preview, signals, submit};
+
+const REFRESH: Duration = Duration::from_millis(100);
+/// The most tasks that a terminal shows the progress of at once.
+const SHOWN: usize = 8;
+
+#[derive(Args)]
+pub struct FlowArgs {
+    #[command(flatten)]
+    site: SiteArgs,
+    /// Where tasks get their directories [default: for a.toml, a.run beside it]
+    #[arg(short, long, value_name = "DIR", help_heading = "Options")]
+    directory: Option<PathBuf>,
+    /// Skip what an earlier run finished, unless it has changed
+    #[arg(long, help_heading = "Options")]
+    resume: bool,
+    /// After a failure, go on with all that does not depend on it
+    #[arg(short, long, help_heading = "Options")]
+    keep_going: bool,
+    /// Queue the flow as a batch job, and print its id
+    #[arg(long, help_heading = "Options")]
+    submit: bool,
+    /// Give the closing table, or the job's id, as JSON
+    #[arg(long, help_heading = "Options")]
+    json: bool,
+    /// A TOML file of [service.NAME], [step.NAME] and [ensemble.NAME] tables
+    #[arg(help_heading = "Arguments")]
+    file: PathBuf,
+}
+
+pub fn flow(args: FlowArgs, invocation: &Invocation) -> Done {
+    let flow = Flow::load(&args.file, args.directory.as_deref())?;
+    let batch = invocation.batch.as_ref();
+    // A job that the scheduler has started again goes on from where it was.
+    let resume = args.resume || batch.is_some_and(|batch| batch.attempt > 0);
+    let (settings, submit) = (args.site.settings()?, args.submit && batch.is_none());
+    let enclosing = if submit { None } else { Client::enclosing(&settings)? };
+    let venue = match enclosing {
+        Some(client) if args.site.dry_run => {
+            fit::check(&flow, client.describe(&mut say)?.1)?;
+            return outline(&args, &flow);
+        }
+        Some(client) => Venue::Joined(client),
+        None => {
+            let command = vec!["flow".into(), args.file.display().to_string()];
+            let mut options = args.site.pool_options(Purpose::Pool, settings, command)?;
+            options.batch = batch.cloned();
+            options.request.shape.check().map_err(Error::usage)?;
+            fit::prepare(&flow, &mut options, submit)?.iter().for_each(|remark| say(remark));
+            if args.site.dry_run {
+                outline(&args, &flow)?;
+            }
+            if submit {
+                flow.check_directory()?;
+                let (request, command) = (options.request, options.command);
+                let job = Job {
+                    request,
+                    command,
+                    arguments: invocation.arguments.clone(),
+                    ..Job::default()
+                };
+                return submit::send(job, &args.site, args.json);
+            }
+            if args.site.dry_run {
+                return describe_pool(&Preview::of(&options, false)?, args.json);
+            }
+            if args.site.verbose > 0 {
+                preview::explain(&options);
+            }
+            Venue::Own(Box::new(options))
+        }
+    };
+    let policy = Policy { resume, keep_going: args.keep_going, narrate: true };
+    run(flow, venue, policy, args.json)
+}
+
+fn describe_pool(preview: &Preview, json: bool) -> Done {
+    if json {
+        return preview::print(preview, None, true);
+    }
+    // Where ranks go is each task's own matter.
+    let decisions = preview.decisions.iter().filter(|(what, ..)| *what != "layout");
+    let rows = decisions.map(|(what, choice, why)| [what.to_string(), format!("{choice}: {why}")]);
+    let commands = preview.commands.iter().map(|command| ["command".into(), command.to_string()]);
+    words::print(&table(rows.chain(commands)))
+}
+
+/// What `--dry-run` shows of the tasks.
+fn outline(args: &FlowArgs, flow: &Flow) -> Done {
+    flow.check_directory()?;
+    let skipped = if args.resume { flow.skippable()? } else { vec![0; flow.tasks.len()] };
+    let names = |tasks: &[usize]| {
+        tasks.iter().map(|&task| flow.tasks[task].name.as_str()).collect::<Vec<_>>()
+    };
+    if args.json {
+        let task = |(task, skipped): (&Arc<Task>, usize)| {
+            serde_json::json!({
+                "name": task.name, "kind": task.kind.name(), "command": task.words,
+                "members": task.members.count(), "skipped": skipped,
+                "needs": names(&task.needs), "after": names(&task.after),
+            })
+        };
+        return words::print_json(&flow.tasks.iter().zip(skipped).map(task).collect::<Vec<_>>());
+    }
+    let row = |(task, skipped): (&Arc<Task>, usize)| {
+        let or_dash =
+            |names: Vec<&str>| if names.is_empty() { "-".into() } else { names.join(",") };
+        let each = || format!("{} a node", task.shape.ranks_per_node.unwrap_or(1));
+        [
+            task.name.clone(),
+            task.kind.name().into(),
+            (task.members.count() - skipped).to_string(),
+            skipped.to_string(),
+            task.shape.ranks.map_or_else(each, |ranks| ranks.to_string()),
+            or_dash(names(&task.needs)),
+            or_dash(names(&task.after)),
+            farspan_site::quote(&task.words).display().to_string(),
+        ]
+    };
+    let heading = ["NAME", "KIND", "TO RUN", "SKIPPED", "RANKS", "NEEDS", "AFTER", "COMMAND"];
+    let rows = flow.tasks.iter().zip(skipped).map(row);
+    let mut text = table(std::iter::once(heading.map(String::from)).chain(rows));
+    text += &format!("\ndirectories in {}:\n", flow.directory.display());
+    for task in &flow.tasks {
+        let count = task.members.count();
+        text.extend(
+            (0..count.min(SHOWN)).map(|member| format!("  {}\n", task.member_name(member))),
+        );
+        text.extend((count > SHOWN).then(|| format!("  and {} more\n", count - SHOWN)));
+    }
+    words::print(&(text + "\n"))
+}
+
+fn run(flow: Flow, venue: Venue, policy: Policy, json: bool) -> Done {
+    let (tasks, directory) = (flow.tasks.clone(), flow.directory.clone());
+    let engine = Arc::new(Engine::open(flow, venue, policy)?);
+    let target = Arc::clone(&engine);
+    signals::on_signals(move |signal, _| match signal {
+        SIGUSR1 | SIGUSR2 => target.signal(signal),
+        _ => target.interrupt(Error::interrupted(signal).into()),
+    })?;
+    // A flow of services alone runs until it is stopped.
+    if tasks.iter().any(|task| task.kind != Kind::Service) {
+        engine.seal();
+    }
+    let live = std::io::stderr().is_terminal();
+    let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr());
+    bar.set_style(
+        ProgressStyle::with_template("{msg}").unwrap_or_else(|_| ProgressStyle::default_bar()),
+    );
+    let outcome = loop {
+        let outcome = engine.finished(REFRESH);
+        let lines: Vec<String> =
+            engine.events().iter().filter_map(|event| line(event, live)).collect();
+        if !lines.is_empty() {
+            bar.suspend(|| say(&lines.join("\nfarspan: ")));
+        }
+        if let Some(outcome) = outcome {
+            break outcome;
+        }
+        if live {
+            bar.set_message(progress(&tasks, &engine.tallies()));
+        }
+    };
+    bar.finish_and_clear();
+    let tallies = engine.tallies();
+    let printed = match json {
+        true => words::print_json(&as_json(&engine, &tasks[..tallies.len()])),
+        false if tallies.is_empty() => Ok(()),
+        false => words::print(&format!(
+            "{}\nresults are in {}\n",
+            closing_table(&tasks, &tallies),
+            directory.display()
+        )),
+    };
+    if !outcome.message.is_empty() {
+        say(&outcome.message);
+        if tallies.iter().any(|tally| tally.succeeded + tally.skipped > 0) {
+            say("--resume runs only what has not finished");
+        }
+    }
+    engine.close(outcome.clone());
+    words::done(Outcome { message: String::new(), ..outcome }).and(printed)
+}
+
+/// On a terminal, the progress display stands in for lines about what went well.
+fn line(event: &Event, live: bool) -> Option<String> {
+    let first_line =
+        |report: &Report| report.outcome.message.lines().next().unwrap_or_default().to_string();
+    Some(match event {
+        Event::Remark(text) => text.clone(),
+        Event::Started(_) if live => return None,
+        Event::Started(task) if task.kind == Kind::Ensemble => {
+            format!("{} started, with {}", task.name, counted(task.members.count(), "member"))
+        }
+        Event::Started(task) => format!("{} started", task.name),
+        Event::Ready(task, shards) if task.ports.is_empty() => {
+            let hosts: std::collections::BTreeSet<_> =
+                shards.iter().map(|shard| &shard.host).collect();
+            format!("{} is ready on {}", task.name, hostlist::compress(hosts))
+        }
+        Event::Ready(task, shards) => {
+            let endpoints: Vec<String> = shards.iter().map(|shard| shard.endpoint(0)).collect();
+            format!("{} is ready at {}", task.name, shorten(&endpoints.join(","), 200))
+        }
+        Event::Retrying(report) => {
+            format!("{} failed, and will be tried again: {}", report.name(), first_line(report))
+        }
+        Event::Ended(report) => match report.standing {
+            Standing::Failed => format!("{} failed: {}", report.name(), first_line(report)),
+            _ if live => return None,
+            Standing::Succeeded if report.task.kind == Kind::Service => {
+                format!("{} stopped", report.name())
+            }
+            standing => format!(
+                "{} {} after {}",
+                report.name(),
+                standing.name(),
+                time::show(report.elapsed)
+            ),
+        },
+    })
+}
+
+fn progress(tasks: &[Arc<Task>], tallies: &[Tally]) -> String {
+    const WIDTH: usize = 24;
+    let row = |(task, tally): (&Arc<Task>, &Tally)| {
+        let filled = WIDTH * tally.ended() / tally.members;
+        let failed =
+            if tally.failed > 0 { format!(", {} failed", tally.failed) } else { String::new() };
+        let standing = match task.kind {
+            Kind::Ensemble => format!(
+                "[{}{}] {}/{}, {} running{failed}",
+                "#".repeat(filled),
+                "-".repeat(WIDTH - filled),
+                tally.ended(),
+                tally.members,
+                tally.running
+            ),
+            _ if tally.running > 0 => "running".into(),
+            _ => "waiting".into(),
+        };
+        [shorten(&task.name, 24), standing]
+    };
+    let mut open: Vec<_> =
+        tasks.iter().zip(tallies).filter(|(_, tally)| tally.ended() < tally.members).collect();
+    open.sort_by_key(|(_, tally)| tally.running + tally.ended() == 0);
+    let more = open.len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
+    (table(open.into_iter().take(SHOWN).map(row)) + &more.unwrap_or_default()).trim_end().into()
+}
+
+fn closing_table(tasks: &[Arc<Task>], tallies: &[Tally]) -> String {
+    let row = |(task, tally): (&Arc<Task>, &Tally)| {
+        let counts = [tally.succeeded, tally.skipped, tally.failed, tally.cancelled]
+            .map(|count| count.to_string());
+        [task.name.clone(), task.kind.name().into()]
+            .into_iter()
+            .chain(counts)
+            .chain([time::show(tally.elapsed)])
+            .collect()
+    };
+    let heading = ["NAME", "KIND", "SUCCEEDED", "SKIPPED", "FAILED", "CANCELLED", "TIME"];
+    table(
+        std::iter::once(heading.map(String::from).to_vec())
+            .chain(tasks.iter().zip(tallies).map(row)),
+    )
+}
+
+fn as_json(engine: &Engine, tasks: &[Arc<Task>]) -> Vec<serde_json::Value> {
+    let object = |report: Report| {
+        let parameters: std::collections::BTreeMap<_, _> =
+            report.task.members.values(report.member).collect();
+        serde_json::json!({
+            "name": report.name(), "kind": report.task.kind.name(), "parameters": parameters,
+            "state": report.standing.name(), "status": report.outcome.status,
+            "reason": report.outcome.message, "directory": report.directory(), "log": report.log(),
+            "attempts": report.attempts, "seconds": report.elapsed.as_secs_f64(),
+        })
+    };
+    let reports = |task| {
+        let mut reports = engine.reports(task, 0, 0, Duration::ZERO).unwrap_or_default();
+        reports.sort_by_key(|report| report.member);
+        reports
+    };
+    (0..tasks.len()).flat_map(reports).map(object).collect()
+}
