@@ -15,6 +15,7 @@ const MIB: f64 = (1 << 20) as f64;
 
 /// What to measure.
 #[derive(Clone, Debug, clap::Args)]
+#[group(skip)]
 pub struct BenchArgs {
     /// Print one JSON object of metric to number
     #[arg(long)]

@@ -220,6 +220,12 @@ impl Workload {
 
     /// This locale's indices, as narrow as the peers'.
     fn stream(self, team: &Team) -> Result<Vec<u32>> {
+        // Beside the table there are these, and a copy to check.
+        if self.slots as u64 * 20 > farspan::memory_limit() {
+            return Err(farspan::Error::other(
+                "a locale needs memory for 2.5 tables; lower --table-mib",
+            ));
+        }
         let narrow = self.indices(team, team.rank()).map(u32::try_from).collect::<Result<_, _>>();
         narrow.map_err(|_| {
             farspan::Error::other("the tables together must be under 32 GiB; lower --table-mib")
@@ -228,8 +234,8 @@ impl Workload {
 
     /// The same streams, folded onto each locale's own table, with no communication.
     fn at_home(self, team: &Team, adds: bool) -> Result<f64> {
-        let stream: Vec<_> =
-            self.indices(team, team.rank()).map(|index| (index % self.slots) as u32).collect();
+        let mut stream = self.stream(team)?;
+        stream.iter_mut().for_each(|index| *index %= self.slots as u32);
         let mut table = DistArray::from_fn(team, Block(self.slots * team.size()), |_| 1u64)?;
         let (local, mut loaded) = (table.local_mut(), 0);
         let (seconds, done) = sample_together(team, CHUNK as u64, |done, n| {
