@@ -1,5 +1,6 @@
 //! The process management interfaces that ranks use to find each other.
 
 pub mod client;
+mod libpmix;
 pub mod server;
 pub mod wire;

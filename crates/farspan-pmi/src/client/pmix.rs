@@ -4,40 +4,12 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
 use super::{Client, Error, Store};
+use crate::libpmix::{
+    Data, Handle, Info, Process, RANK_WILDCARD, SONAME, TYPE_BOOL, TYPE_UINT32, Value,
+};
 
-const RANK_WILDCARD: u32 = u32::MAX - 1;
-const TYPE_BOOL: u16 = 1;
-const TYPE_UINT32: u16 = 14;
 const TYPE_BYTES: u16 = 27;
 const SCOPE_GLOBAL: u8 = 3;
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Process {
-    namespace: [c_char; 256],
-    rank: u32,
-}
-
-/// `pmix_value_t`, whose union is three words wide.
-#[repr(C)]
-struct Value {
-    kind: u16,
-    data: Data,
-}
-
-#[repr(C)]
-union Data {
-    flag: bool,
-    number: u32,
-    bytes: [usize; 3],
-}
-
-#[repr(C)]
-struct Info {
-    key: [u8; 512],
-    flags: u32,
-    value: Value,
-}
 
 struct Library {
     me: Process,
@@ -53,44 +25,29 @@ struct Library {
     ) -> c_int,
     abort: unsafe extern "C" fn(c_int, *const c_char, *const Process, usize) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
-    describe: unsafe extern "C" fn(c_int) -> *const c_char,
-}
-
-/// # Safety
-/// `F` must be the function pointer type that `name` has in the library.
-unsafe fn symbol<F>(library: *mut c_void, name: &CStr) -> Result<F, Error> {
-    // SAFETY: `library` came from dlopen, and the caller vouches for the type.
-    unsafe {
-        let address = libc::dlsym(library, name.as_ptr());
-        if address.is_null() {
-            return Err(Error::Pmix(format!("libpmix.so.2 has no {}", name.to_string_lossy())));
-        }
-        Ok(std::mem::transmute_copy(&address))
-    }
+    handle: Handle,
 }
 
 pub(super) fn join() -> Result<Client, Error> {
     // SAFETY: the signatures are those of pmix.h, unchanged since version 2. The library stays loaded.
     unsafe {
-        let handle = libc::dlopen(c"libpmix.so.2".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-        if handle.is_null() {
-            return Err(Error::Pmix(format!(
-                "{}; install libpmix2 (Debian) or pmix (Fedora), add its directory to LD_LIBRARY_PATH, \
-                 or use `srun --mpi=pmi2`",
-                CStr::from_ptr(libc::dlerror()).to_string_lossy()
-            )));
-        }
+        let handle = Handle::open(SONAME).map_err(|cause| {
+            Error::Pmix(format!(
+                "{cause}; install libpmix2 (Debian) or pmix (Fedora), add its directory to \
+                 LD_LIBRARY_PATH, or use `srun --mpi=pmi2`"
+            ))
+        })?;
         let init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int =
-            symbol(handle, c"PMIx_Init")?;
+            handle.symbol(c"PMIx_Init").map_err(Error::Pmix)?;
         let mut library = Library {
             me: Process { namespace: [0; 256], rank: 0 },
-            put: symbol(handle, c"PMIx_Put")?,
-            commit: symbol(handle, c"PMIx_Commit")?,
-            fence: symbol(handle, c"PMIx_Fence")?,
-            get: symbol(handle, c"PMIx_Get")?,
-            abort: symbol(handle, c"PMIx_Abort")?,
-            finalize: symbol(handle, c"PMIx_Finalize")?,
-            describe: symbol(handle, c"PMIx_Error_string")?,
+            put: handle.symbol(c"PMIx_Put").map_err(Error::Pmix)?,
+            commit: handle.symbol(c"PMIx_Commit").map_err(Error::Pmix)?,
+            fence: handle.symbol(c"PMIx_Fence").map_err(Error::Pmix)?,
+            get: handle.symbol(c"PMIx_Get").map_err(Error::Pmix)?,
+            abort: handle.symbol(c"PMIx_Abort").map_err(Error::Pmix)?,
+            finalize: handle.symbol(c"PMIx_Finalize").map_err(Error::Pmix)?,
+            handle,
         };
         let status = init(&mut library.me, null(), 0);
         library.check("PMIx_Init", status)?;
@@ -106,12 +63,7 @@ fn key(round: u32) -> CString {
 
 impl Library {
     fn check(&self, call: &str, status: c_int) -> Result<(), Error> {
-        if status == 0 {
-            return Ok(());
-        }
-        // SAFETY: PMIx_Error_string returns a static string for any status.
-        let cause = unsafe { CStr::from_ptr((self.describe)(status)) };
-        Err(Error::Pmix(format!("{call}: {}", cause.to_string_lossy())))
+        self.handle.check(call, status).map_err(Error::Pmix)
     }
 
     /// The contents of a value of the given type. The caller frees whatever they point to.
@@ -149,13 +101,7 @@ impl Store for Library {
     }
 
     fn fence(&mut self) -> Result<(), Error> {
-        let mut collect = Info {
-            key: [0; 512],
-            flags: 0,
-            value: Value { kind: TYPE_BOOL, data: Data { flag: true } },
-        };
-        let name = b"pmix.collect";
-        collect.key[..name.len()].copy_from_slice(name);
+        let collect = Info::new("pmix.collect", TYPE_BOOL, Data { flag: true });
         // SAFETY: no processes means the whole job; `collect` is one valid pmix_info_t.
         self.check("PMIx_Fence", unsafe { (self.fence)(null(), 0, &collect, 1) })
     }
