@@ -90,6 +90,32 @@ impl<T: Wire, F: FnMut(T, T) -> T> Cargo for Fold<'_, T, F> {
     }
 }
 
+/// The same for each element of a slice, in place and with no encoding.
+struct Elementwise<'v, T, F> {
+    rank: usize,
+    values: &'v mut [T],
+    combine: F,
+}
+
+impl<T: Pod, F: FnMut(T, T) -> T> Cargo for Elementwise<'_, T, F> {
+    fn load(&mut self, _: &Step) -> Result<Vec<u8>> {
+        Ok(bytemuck::cast_slice(self.values).to_vec())
+    }
+
+    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()> {
+        let theirs = bytes.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
+        let (pairs, combine) = (self.values.iter_mut().zip(theirs), &mut self.combine);
+        match step.action {
+            Action::FromParent => pairs.for_each(|(mine, theirs)| *mine = theirs),
+            _ if step.peer < self.rank => {
+                pairs.for_each(|(mine, theirs)| *mine = combine(theirs, *mine))
+            }
+            _ => pairs.for_each(|(mine, theirs)| *mine = combine(*mine, theirs)),
+        }
+        Ok(())
+    }
+}
+
 /// Passes the root's encoded value on to those that lack it.
 struct Spread {
     root: usize,
@@ -335,20 +361,10 @@ impl Team {
     pub fn all_reduce_slice<T: Pod + Send>(
         &self,
         values: &mut [T],
-        mut combine: impl FnMut(T, T) -> T,
+        combine: impl FnMut(T, T) -> T,
     ) -> Result<()> {
-        let each = |mut lower: Plain<T>, higher: Plain<T>| {
-            lower
-                .0
-                .iter_mut()
-                .zip(higher.0)
-                .for_each(|(lower, higher)| *lower = combine(*lower, higher));
-            lower
-        };
-        let round = self.begin("all_reduce_slice", type_name::<T>(), values.len() as u64)?;
-        let combined = round.fold(Some(Plain(values.to_vec())), None, each)?;
-        values.copy_from_slice(&combined.expect(EVERYONE).0);
-        Ok(())
+        self.begin("all_reduce_slice", type_name::<T>(), values.len() as u64)?
+            .sweep(&mut Elementwise { rank: self.rank, values, combine }, None)
     }
 
     /// Combines the values of the ranks before this one; rank 0 gets `None`.
