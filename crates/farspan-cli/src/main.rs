@@ -3,6 +3,7 @@
 mod builtin;
 mod doctor;
 mod each;
+mod flow;
 mod jobs;
 mod nodes;
 mod pool;
@@ -43,6 +44,8 @@ enum Command {
     Submit(Box<submit::SubmitArgs>),
     /// Keep agents up while a command runs, so that each `farspan run` in it is a quick step
     Pool(Box<pool::PoolArgs>),
+    /// Run the services, steps and ensembles in a TOML file
+    Flow(Box<flow::FlowArgs>),
     /// Show jobs and steps
     Status(jobs::StatusArgs),
     /// Wait for jobs or steps, and exit as the first that failed
@@ -117,6 +120,7 @@ fn dispatch(invocation: Invocation) -> ExitCode {
         Command::Run(args) => run::run(*args, &invocation),
         Command::Submit(args) => submit::submit(*args, &invocation),
         Command::Pool(args) => pool::pool(*args),
+        Command::Flow(args) => flow::flow(*args, &invocation),
         Command::Status(args) => jobs::status(&args),
         Command::Wait(args) => jobs::wait(&args),
         Command::Logs(args) => jobs::logs(&args),
