@@ -3,6 +3,7 @@
 mod builtin;
 mod doctor;
 mod each;
+mod env;
 mod flow;
 mod jobs;
 mod nodes;
@@ -60,6 +61,8 @@ enum Command {
     Bench(Box<run::BenchArgs>),
     /// Show what Farspan sees here, and what it would choose
     Doctor(Box<doctor::DoctorArgs>),
+    /// Print exports that make Chapel's, GASNet's and MPI's own launchers behave in this job
+    Env(env::EnvArgs),
     Nodes(Box<nodes::NodesArgs>),
     #[command(hide = true)]
     RankBench(builtin::BenchArgs),
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
         Some("agent") => {
             AgentOptions::parse(&arguments[1..]).and_then(|options| agent::run(&options))
         }
+        Some("pmix-host") => agent::host_pmix(),
         Some("hold") => farspan_launch::hold(),
         Some("rank-hello") => return builtin::hello(),
         _ => return dispatch(Invocation { arguments, batch: None }),
@@ -128,6 +132,7 @@ fn dispatch(invocation: Invocation) -> ExitCode {
         Command::Hello(args) => run::hello(*args),
         Command::Bench(args) => run::bench(*args),
         Command::Doctor(args) => doctor::doctor(&args),
+        Command::Env(args) => env::env(&args),
         Command::Nodes(args) => return nodes::run(*args),
         Command::RankBench(args) => return builtin::bench(&args),
         Command::Batch { directory, entered } => match submit::enter(&directory, entered) {

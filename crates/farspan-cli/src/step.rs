@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use farspan_launch::signal::Warning;
-use farspan_launch::{Console, Error, Program, Result, StepSpec, template};
+use farspan_launch::{Console, Error, Mpi, Program, Result, StepSpec, template};
 
 use crate::Invocation;
 use crate::site::SiteArgs;
+use crate::words::say;
 
 /// How ranks are started, and where their output goes.
 #[derive(Debug, Clone, Default, Args)]
@@ -36,7 +37,10 @@ pub struct StepArgs {
     /// Send the ranks a signal before the time limit, such as USR1@5m
     #[arg(long, value_name = "SIGNAL@TIME")]
     pub signal: Option<Warning>,
-    /// Have the starter start each rank, for programs that need the site's own PMI
+    /// Who connects the ranks of an MPI program [default: by the library that it is linked to]
+    #[arg(long, value_name = "auto|builtin|direct", conflicts_with = "direct")]
+    mpi: Option<Mpi>,
+    /// The same as --mpi direct: the starter starts each rank, and gives it the site's own PMI
     #[arg(long)]
     direct: bool,
 }
@@ -96,7 +100,7 @@ impl StepArgs {
             .map(|((_, argv), ranks)| Program { argv, ranks })
             .collect();
         (spec.name, spec.time, spec.warning) = (request.name, request.time, self.signal);
-        (spec.expand, spec.direct, spec.output) = (self.expand, self.direct, self.output.clone());
+        (spec.expand, spec.output) = (self.expand, self.output.clone());
         if self.expand {
             spec.directory = template::escape(spec.directory.as_os_str()).into();
         }
@@ -114,6 +118,10 @@ impl StepArgs {
                 Some((name, value)) => spec.derived.push((name.into(), value.into())),
                 None => spec.overrides.set(name, value),
             }
+        }
+        let mpi = if self.direct { Mpi::Direct } else { self.mpi.unwrap_or_default() };
+        if let Some(reason) = spec.choose_mpi(mpi).filter(|_| site.verbose > 0 || site.dry_run) {
+            say(&reason);
         }
         spec.check().map(|()| spec)
     }

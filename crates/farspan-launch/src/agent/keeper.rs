@@ -56,11 +56,11 @@ pub enum FromKeeper {
     },
 }
 
-fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
+pub fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
     os::send_with_files(socket, &postcard::to_stdvec(message).map_err(io::Error::other)?, files)
 }
 
-fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
     match os::receive_with_files(socket) {
         Ok((bytes, files)) => {
             Ok(Some((postcard::from_bytes(&bytes).map_err(io::Error::other)?, files)))

@@ -21,7 +21,9 @@ pub use connect::AgentOptions;
 use keeper::Keeper;
 use memory::MemoryWatch;
 use rank_environment::NodeFacts;
+pub use rank_environment::segment_sizes;
 use step::Step;
+pub use wire_up::host_pmix;
 
 use crate::net::{HEARTBEAT, Link, Pulse};
 use crate::os::{self, Reaped, Signals, Waits};
@@ -226,8 +228,8 @@ impl Agent {
 
     /// Kills what a keeper has left behind by dying.
     fn kill_strays(&self) {
-        let keepers = self.steps.values().map(Step::keeper).chain(&self.idle);
-        let spared: Vec<u32> = keepers.map(|keeper| keeper.pid).collect();
+        let idle = self.idle.iter().map(|keeper| keeper.pid);
+        let spared: Vec<u32> = self.steps.values().flat_map(Step::processes).chain(idle).collect();
         let mut killed = HashSet::new();
         loop {
             let fresh: Vec<u32> =

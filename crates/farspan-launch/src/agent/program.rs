@@ -21,6 +21,7 @@ use crate::{Context, Error, Result};
 pub struct Job {
     pub launch: Launch,
     pub head_port: u16,
+    pub pmix_port: u16,
     /// The free ports of each rank.
     pub ports: Vec<Vec<u16>>,
 }

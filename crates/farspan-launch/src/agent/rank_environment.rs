@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use farspan_host::Gpus;
-use farspan_plan::{RankPlan, hostlist};
+use farspan_plan::{RankPlan, Size, hostlist};
 use farspan_site::scheduler::{self, RankFacts};
 use farspan_site::starter::TICKET_VARIABLE;
 use farspan_site::variables::{describes_node, is_inherited_wire_up, is_starters_wire_up};
@@ -68,6 +68,19 @@ impl NodeFacts {
     }
 }
 
+/// The variables that keep GASNet and Chapel within a node's budget, given also the `least` of any
+/// node. Left alone, they size themselves from the whole node, whatever the job has of it.
+pub fn segment_sizes(budget: Size, least: Size) -> [(&'static str, String); 3] {
+    // A segment is only part of a program, and they must match across nodes. Chapel reads "1.5G" as
+    // one byte, so sizes are whole MiB.
+    let segment = least.share(85, 100).floor_mib().max(1);
+    [
+        ("GASNET_PHYSMEM_MAX", format!("{}M", budget.floor_mib().max(1))),
+        ("GASNET_MAX_SEGSIZE", format!("{segment}MB/H")),
+        ("CHPL_RT_MAX_HEAP_SIZE", format!("{segment}M")),
+    ]
+}
+
 type Text<'a> = Cow<'a, OsStr>;
 
 /// The variables of one rank.
@@ -100,9 +113,10 @@ impl<'a> Variables<'a> {
             spec.environment.iter().filter(|&entry| !stale(entry)).chain(facts.from_starter.iter()),
         );
         variables.describe_rank(job, index, facts);
+        variables.set(DEFAULTED, "");
         variables.default_sizes(job, plan);
         if !spec.direct {
-            wire_up::describe(&mut variables, job, index, pmi);
+            wire_up::describe(&mut variables, job, index, facts, pmi);
         }
         if spec.mask_gpus
             && spec.shape.bind != farspan_plan::Bind::None
@@ -124,6 +138,24 @@ impl<'a> Variables<'a> {
 
     pub fn set(&mut self, name: &str, value: impl ToString) {
         self.0.insert(OsString::from(name).into(), OsString::from(value.to_string()).into());
+    }
+
+    /// Sets a variable that other programs also read, and that a step started from this rank drops.
+    pub fn set_for_step(&mut self, name: &str, value: &str) {
+        self.set(name, value);
+        let listed = self.0.get_mut(OsStr::new(DEFAULTED));
+        listed.into_iter().for_each(|listed| listed.to_mut().push(format!("{name}={value} ")));
+    }
+
+    /// The same, unless the user has set it.
+    pub fn set_default(&mut self, name: &str, value: &str) {
+        if self.get(name).is_none() {
+            self.set_for_step(name, value);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.0.iter().map(|(name, value)| (name.as_ref(), value.as_ref()))
     }
 
     pub fn get(&self, name: &str) -> Option<&OsStr> {
@@ -165,6 +197,11 @@ impl<'a> Variables<'a> {
         self.set("FARSPAN_LOCAL_SIZE", counts[launch.node_rank as usize]);
         self.set("FARSPAN_NODE_RANK", launch.node_rank);
         self.set("FARSPAN_NODES", counts.len());
+        for (name, values) in &launch.spec.node_values {
+            if let Some((_, value)) = values.iter().find(|(host, _)| *host == welcome.host) {
+                self.set(&format!("FARSPAN_{}", name.to_ascii_uppercase()), value);
+            }
+        }
         self.set("FARSPAN_HOST", &welcome.host);
         self.set("FARSPAN_ADDR", &welcome.address);
         self.set("FARSPAN_HEAD_ADDR", &launch.head_address);
@@ -200,25 +237,11 @@ impl<'a> Variables<'a> {
         }
     }
 
-    /// Left alone, these libraries size themselves from the whole node, whatever the job has of it.
-    /// Chapel reads "1.5G" as one byte, so sizes are whole MiB.
     fn default_sizes(&mut self, job: &Job, plan: &RankPlan) {
-        // A segment is only part of a program, and they must match across nodes.
-        let segment = job.launch.least_node_memory.share(85, 100).floor_mib().max(1);
-        let defaults = [
-            ("OMP_NUM_THREADS", plan.cpus.len().to_string()),
-            ("GASNET_PHYSMEM_MAX", format!("{}M", job.launch.node_memory.floor_mib().max(1))),
-            ("GASNET_MAX_SEGSIZE", format!("{segment}MB/H")),
-            ("CHPL_RT_MAX_HEAP_SIZE", format!("{segment}M")),
-        ];
-        let mut defaulted = Vec::new();
-        for (name, value) in defaults {
-            if self.get(name).is_none() {
-                defaulted.push(format!("{name}={value}"));
-                self.set(name, value);
-            }
+        self.set_default("OMP_NUM_THREADS", &plan.cpus.len().to_string());
+        for (name, value) in segment_sizes(job.launch.node_memory, job.launch.least_node_memory) {
+            self.set_default(name, &value);
         }
-        self.set(DEFAULTED, defaulted.join(" "));
     }
 
     fn mask_gpus(&mut self, gpus: &Gpus, plan: &RankPlan) {

@@ -13,7 +13,7 @@ use super::Node;
 use super::keeper::{FromKeeper, Keeper, ToKeeper};
 use super::output::Output;
 use super::program::Job;
-use super::wire_up::WireUp;
+use super::wire_up::{self, WireUp};
 use crate::os::{self, Waits};
 use crate::protocol::{Delivery, Exit, Launch, Process, RankEnd, Report, Stream};
 use crate::signal::SIGKILL;
@@ -35,12 +35,12 @@ pub struct Step {
 pub enum Ready {
     Keeper,
     Output(usize),
-    Pmi(u32),
+    WireUp(wire_up::Ready),
     Input,
 }
 
 impl Step {
-    pub const FILES_PER_RANK: usize = 5;
+    pub const FILES_PER_RANK: usize = 7;
 
     pub fn start(launch: Launch, keeper: Keeper, node: &mut Node) -> Result<Self> {
         let id = launch.step;
@@ -60,8 +60,9 @@ impl Step {
         if launch.head_port.is_none() {
             node.report(id, Report::HeadPort(head_port));
         }
-        let job = Job { launch, head_port, ports };
-        let (output, wire_up) = (Output::new(&job, node)?, WireUp::new(&job.launch, node));
+        let wire_up = WireUp::new(&launch, node)?;
+        let job = Job { launch, head_port, ports, pmix_port: wire_up.pmix_port() };
+        let output = Output::new(&job, node)?;
         keeper.send(&ToKeeper::Start(Box::new(job.clone())));
         Ok(Self {
             id,
@@ -75,8 +76,9 @@ impl Step {
         })
     }
 
-    pub fn keeper(&self) -> &Keeper {
-        &self.keeper
+    /// The agent's children that work for the step.
+    pub fn processes(&self) -> impl Iterator<Item = u32> {
+        [self.keeper.pid].into_iter().chain(self.wire_up.host())
     }
 
     pub fn open_files(&self) -> usize {
@@ -90,7 +92,7 @@ impl Step {
             .for_each(|(index, pipe)| waits.readable(pipe, token(Ready::Output(index))));
         self.wire_up
             .sockets()
-            .for_each(|(rank, socket)| waits.readable(socket, token(Ready::Pmi(rank))));
+            .for_each(|(ready, socket)| waits.readable(socket, token(Ready::WireUp(ready))));
         if let Some(input) = self.input.as_ref().filter(|_| !self.unfed.is_empty()) {
             waits.writable(input.as_fd(), token(Ready::Input));
         }
@@ -143,7 +145,7 @@ impl Step {
     pub fn serve(&mut self, ready: Ready, alone: bool, node: &mut Node) -> Option<bool> {
         match ready {
             Ready::Output(index) => self.output.serve(index, node),
-            Ready::Pmi(rank) => self.wire_up.serve(rank, node),
+            Ready::WireUp(ready) => self.wire_up.serve(ready, &self.job, self.keeper.pid, node),
             Ready::Input => self.feed(node),
             Ready::Keeper => loop {
                 match self.keeper.receive() {
@@ -194,8 +196,7 @@ impl Step {
     }
 
     fn ended(&mut self, rank: u32, exit: Exit, peak: Size, alone: bool, node: &mut Node) {
-        // What it said last may be an abort, which explains the exit.
-        self.wire_up.serve(rank, node);
+        let standing = self.wire_up.last_standing(rank, node);
         let suspect = match exit {
             // 137 is a script that reports its child's death.
             Exit::Signal(SIGKILL) | Exit::Code(137) => true,
@@ -203,7 +204,6 @@ impl Step {
             _ => false,
         };
         let out_of_memory = if suspect { node.memory.claim() } else { None };
-        let standing = self.wire_up.standing(rank);
         let (joined, finalised) = (standing != Standing::Absent, standing == Standing::Finished);
         node.report(
             self.id,

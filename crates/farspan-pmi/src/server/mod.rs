@@ -1,12 +1,16 @@
-//! One node's part of a step's PMI service. It does no I/O: bytes go in and [`Action`]s come out.
+//! One node's part of a step's wire-up. [`Service`] speaks PMI-1 and PMI-2 and does no I/O: bytes go
+//! in and [`Action`]s come out. [`pmix`] serves PMIx through the site's library.
 
 mod pmi1;
+mod pmi2;
+pub mod pmix;
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 /// The most that a rank may send without finishing a request.
 const MAX_REQUEST: usize = 1 << 16;
+const NO_SPAWN: &str = "a request to spawn (MPI_Comm_spawn), which only `--mpi direct` can offer";
 
 /// The step whose ranks are served.
 #[derive(Debug, Clone)]
@@ -19,6 +23,23 @@ pub struct World {
     pub local: Range<u32>,
     /// The number of ranks of each program, in order.
     pub ranks_per_program: Vec<u32>,
+}
+
+impl World {
+    /// The number of ranks on all nodes.
+    pub fn size(&self) -> u32 {
+        self.ranks_per_node.iter().sum()
+    }
+
+    /// Which of the step's programs a rank runs.
+    fn program_of(&self, rank: u32) -> usize {
+        runs(&self.ranks_per_program).position(|ranks| ranks.contains(&rank)).unwrap_or(0)
+    }
+}
+
+/// The ranks of each group, given how many each has.
+fn runs(counts: &[u32]) -> impl Iterator<Item = Range<u32>> {
+    counts.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count)..*next))
 }
 
 /// What the service needs done.
@@ -53,6 +74,9 @@ struct Client {
     unread: Vec<u8>,
     standing: Standing,
     at_barrier: bool,
+    speaks_pmi2: bool,
+    /// The node attribute that it is waiting for.
+    awaited: Option<String>,
 }
 
 /// The key-value store and barrier of one step on one node.
@@ -61,6 +85,8 @@ pub struct Service {
     world: World,
     clients: Vec<Client>,
     store: HashMap<String, String>,
+    /// PMI-2's node attributes, which other nodes never see.
+    node_store: HashMap<String, String>,
     /// What was put since the last barrier, as keys and values that each end with NUL.
     fresh: Vec<u8>,
     announced: bool,
@@ -70,7 +96,8 @@ impl Service {
     /// A service that no rank has spoken to.
     pub fn new(world: World) -> Self {
         let clients = world.local.clone().map(|_| Client::default()).collect();
-        Self { world, clients, store: HashMap::new(), fresh: Vec::new(), announced: false }
+        let (store, node_store) = Default::default();
+        Self { world, clients, store, node_store, fresh: Vec::new(), announced: false }
     }
 
     /// How far a rank of this node has come.
@@ -83,17 +110,29 @@ impl Service {
         let mut unread = std::mem::take(&mut self.client(rank).unread);
         unread.extend_from_slice(bytes);
         let (mut actions, mut used) = (Vec::new(), 0);
-        for line in
-            unread.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"))
-        {
-            self.answer_line(rank, &String::from_utf8_lossy(line), &mut actions);
-            used += line.len();
+        loop {
+            let (rest, framed) = (&unread[used..], self.client(rank).speaks_pmi2);
+            let size = match framed {
+                true => pmi2::message_size(rest),
+                false => rest.iter().position(|&byte| byte == b'\n').map(|end| Ok(end + 1)),
+            };
+            // Until its end is known, a request is longer than what has come.
+            let problem = match size.unwrap_or(Ok(rest.len() + 1)) {
+                Ok(size) if size > MAX_REQUEST => format!("a request of over {MAX_REQUEST} bytes"),
+                Ok(size) if size > rest.len() => break,
+                Ok(size) => {
+                    let start = if framed { pmi2::PREFIX } else { 0 };
+                    let answer = if framed { Self::answer_message } else { Self::answer_line };
+                    answer(self, rank, &String::from_utf8_lossy(&rest[start..size]), &mut actions);
+                    used += size;
+                    continue;
+                }
+                Err(problem) => problem,
+            };
+            actions.push(Action::Violation(rank, problem));
+            used = unread.len();
         }
         unread.drain(..used);
-        if unread.len() > MAX_REQUEST {
-            actions.push(Action::Violation(rank, format!("a request of over {MAX_REQUEST} bytes")));
-            unread.clear();
-        }
         self.client(rank).unread = unread;
         actions
     }
@@ -105,8 +144,11 @@ impl Service {
         while let (Some(key), Some(value)) = (words.next(), words.next()) {
             self.store.insert(key, value);
         }
-        self.clients.iter_mut().for_each(|client| client.at_barrier = false);
-        self.world.local.clone().map(pmi1::barrier_out).collect()
+        let release = |(rank, client): (u32, &mut Client)| {
+            client.at_barrier = false;
+            if client.speaks_pmi2 { pmi2::barrier_out(rank) } else { pmi1::barrier_out(rank) }
+        };
+        self.world.local.clone().zip(&mut self.clients).map(release).collect()
     }
 
     fn client(&mut self, rank: u32) -> &mut Client {
@@ -134,16 +176,6 @@ impl Service {
         }
     }
 
-    /// Which of the step's programs a rank runs.
-    fn program_of(&self, rank: u32) -> usize {
-        let mut end = 0;
-        let reaches = |count: &u32| {
-            end += count;
-            rank < end
-        };
-        self.world.ranks_per_program.iter().position(reaches).unwrap_or(0)
-    }
-
     /// Runs of (first node, nodes, ranks on each), by which MPICH finds its neighbours.
     /// It works them out for itself when the value is empty.
     fn process_mapping(&self) -> String {
@@ -162,7 +194,7 @@ impl Service {
 mod tests {
     use super::*;
 
-    fn node(local: Range<u32>) -> Service {
+    pub(super) fn node(local: Range<u32>) -> Service {
         Service::new(World {
             name: "w".into(),
             ranks_per_node: vec![2, 1],

@@ -16,10 +16,7 @@ impl Service {
         let request = match Line::parse(text) {
             Ok(request) => request,
             Err(_) if text.starts_with("mcmd=spawn") => {
-                return actions.push(Action::Violation(
-                    rank,
-                    "a request to spawn, which is not offered".into(),
-                ));
+                return actions.push(Action::Violation(rank, super::NO_SPAWN.into()));
             }
             Err(error) => return actions.push(Action::Violation(rank, error.to_string())),
         };
@@ -31,15 +28,18 @@ impl Service {
                 self.join(rank, actions);
                 ok("response_to_init").with("pmi_version", 1).with("pmi_subversion", 1)
             }
+            "init" if field("pmi_version") == "2" => {
+                self.join(rank, actions);
+                self.client(rank).speaks_pmi2 = true;
+                ok("response_to_init").with("pmi_version", 2).with("pmi_subversion", 0)
+            }
             "init" => return actions.push(Action::Violation(rank, format!("{:?}", text.trim()))),
             "get_maxes" => ok("maxes")
                 .with("kvsname_max", 256)
                 .with("keylen_max", MAX_KEY)
                 .with("vallen_max", MAX_VALUE),
-            "get_appnum" => ok("appnum").with("appnum", self.program_of(rank)),
-            "get_universe_size" => {
-                ok("universe_size").with("size", self.world.ranks_per_node.iter().sum::<u32>())
-            }
+            "get_appnum" => ok("appnum").with("appnum", self.world.program_of(rank)),
+            "get_universe_size" => ok("universe_size").with("size", self.world.size()),
             "get_my_kvsname" => ok("my_kvsname").with("kvsname", &self.world.name),
             "put" => {
                 self.put(field("key"), field("value"));
