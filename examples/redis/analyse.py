@@ -26,9 +26,10 @@ replies = subprocess.run(
     text=True,
     check=True,
 ).stdout.splitlines()
-found = dict(zip(expected, (line for line in replies if not line.startswith("-> Redirected"))))
+values = (line for line in replies if not line.startswith("-> Redirected"))
+found = {key: next(values, None) for key in expected}
 
-wrong = [key for key, value in expected.items() if found.get(key) != value]
+wrong = [key for key, value in expected.items() if found[key] != value]
 if wrong:
-    sys.exit(f"{len(wrong)} values are wrong, such as {wrong[0]}: {found.get(wrong[0])!r}")
+    sys.exit(f"{len(wrong)} values are wrong, such as {wrong[0]}: {found[wrong[0]]!r}")
 print(f"all {len(expected)} values are right")

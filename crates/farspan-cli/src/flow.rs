@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use farspan_flow::{Engine, Event, Flow, Kind, Policy, Report, Standing, Tally, Task, Venue, fit};
 use farspan_launch::batch::Job;
-use farspan_launch::signal::{SIGUSR1, SIGUSR2};
+use farspan_launch::signal::{SIGINT, SIGQUIT, SIGUSR1, SIGUSR2};
 use farspan_launch::{Client, Error, Outcome, Preview, Purpose};
 use farspan_plan::{counted, hostlist, time};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -66,6 +66,9 @@ pub fn flow(args: FlowArgs, invocation: &Invocation) -> Done {
             fit::prepare(&flow, &mut options, submit)?.iter().for_each(|remark| say(remark));
             if args.site.dry_run {
                 outline(&args, &flow)?;
+                if args.json {
+                    return Ok(());
+                }
             }
             if submit {
                 flow.check_directory()?;
@@ -79,7 +82,7 @@ pub fn flow(args: FlowArgs, invocation: &Invocation) -> Done {
                 return submit::send(job, &args.site, args.json);
             }
             if args.site.dry_run {
-                return describe_pool(&Preview::of(&options, false)?, args.json);
+                return describe_pool(&Preview::of(&options, false)?);
             }
             if args.site.verbose > 0 {
                 preview::explain(&options);
@@ -91,10 +94,7 @@ pub fn flow(args: FlowArgs, invocation: &Invocation) -> Done {
     run(flow, venue, policy, args.json)
 }
 
-fn describe_pool(preview: &Preview, json: bool) -> Done {
-    if json {
-        return preview::print(preview, None, true);
-    }
+fn describe_pool(preview: &Preview) -> Done {
     // Where ranks go is each task's own matter.
     let decisions = preview.decisions.iter().filter(|(what, ..)| *what != "layout");
     let rows = decisions.map(|(what, choice, why)| [what.to_string(), format!("{choice}: {why}")]);
@@ -154,7 +154,11 @@ fn run(flow: Flow, venue: Venue, policy: Policy, json: bool) -> Done {
     let target = Arc::clone(&engine);
     signals::on_signals(move |signal, _| match signal {
         SIGUSR1 | SIGUSR2 => target.signal(signal),
-        _ => target.interrupt(Error::interrupted(signal).into()),
+        _ => {
+            let at_once =
+                signal == SIGQUIT || (signal == SIGINT && target.interruption().is_some());
+            target.interrupt(Error::interrupted(signal).into(), at_once);
+        }
     })?;
     // A flow of services alone runs until it is stopped.
     if tasks.iter().any(|task| task.kind != Kind::Service) {

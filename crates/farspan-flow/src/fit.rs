@@ -68,7 +68,7 @@ fn sketch(name: String, cpus: u32, gpus: u32, memory: Option<Size>) -> Node {
 
 /// The nodes that a pool can be expected to have; `None` where only the scheduler can tell.
 fn expected(options: &PoolOptions, queued: bool) -> Result<Option<Vec<Node>>> {
-    let (request, shape) = (&options.request, &options.request.shape);
+    let (request, shape) = (options.settings.complete(&options.request), &options.request.shape);
     if queued {
         let ranks = shape.busiest_node().or(shape.ranks).unwrap_or(1);
         let cpus = ranks.saturating_mul(shape.cpus_per_rank.unwrap_or(1));

@@ -29,6 +29,7 @@ pub enum Slot {
     },
 }
 
+/// Fingerprints use these by number, so a new one goes last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Field {
     Dir,

@@ -6,6 +6,7 @@ mod report;
 mod schedule;
 mod service;
 mod state;
+mod stop;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -162,14 +163,19 @@ impl Engine {
         });
     }
 
-    /// Stops every step and then every service; the second time, with no grace.
-    pub fn interrupt(&self, outcome: Outcome) {
+    /// Stops every step and then every service; or with `at_once` all of them, with no grace.
+    pub fn interrupt(&self, outcome: Outcome, at_once: bool) {
         self.shared.change(|state| {
-            if state.interruption.is_some() {
-                state.sender.send(Order::Stop(Target::Mine, SIGKILL, Some(outcome.clone())));
+            state.interrupt(outcome.clone());
+            if at_once {
+                state.sender.send(Order::Stop(Target::Mine, SIGKILL, Some(outcome)));
             }
-            state.interrupt(outcome);
         });
+    }
+
+    /// Why the whole flow was stopped, if it was.
+    pub fn interruption(&self) -> Option<Outcome> {
+        self.shared.lock().interruption.as_deref().cloned()
     }
 
     /// Sends a signal to the ranks of every running step and member, but of no service.

@@ -67,6 +67,11 @@ impl State {
             && self.is_wanted(index)
         {
             self.blocked.remove(&index);
+            if task.sharing == Sharing::Overlap && task.kind != Kind::Ensemble {
+                // It takes no room, so it has no turn to wait for.
+                self.tasks[index].waiting.clear();
+                return self.launch(index, 0);
+            }
             self.runnable.insert(index);
         }
     }

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_launch::signal::SIGTERM;
-use farspan_launch::{
-    Cause, Error, Notice, Order, Outcome, Result, Sender, StepId, StepSpec, Target,
-};
+use farspan_launch::{Cause, Error, Notice, Outcome, Result, Sender, StepId, StepSpec};
 use farspan_plan::{Ledger, Node};
 
 use super::report::log_name;
@@ -286,10 +284,7 @@ impl State {
                 .remove(&step)
                 .into_iter()
                 .for_each(|flight| self.land(flight, outcome.clone())),
-            Notice::Closing(outcome) if !self.closed => self.interrupt(match outcome.status {
-                0 => Outcome::cancelled(SIGTERM, "stopped because its pool ended"),
-                _ => outcome,
-            }),
+            Notice::Closing(outcome) if !self.closed => self.pool_closing(outcome),
             _ => {}
         }
     }
@@ -424,80 +419,9 @@ impl State {
             (self.unsettled, self.news) = (true, true);
         }
     }
-
-    fn send_stop(&self, step: StepId, outcome: &Outcome) {
-        self.sender.send(Order::Stop(Target::Step(step), SIGTERM, Some(outcome.clone())));
-    }
-
-    /// Stops the chosen steps, newest first so that none starts in the room that another leaves.
-    pub fn doom(&mut self, outcome: &Arc<Outcome>, chosen: impl Fn(&Flight) -> bool) {
-        let doom = |flight: &mut Flight| {
-            let doomed = flight.doom.is_none() && chosen(flight);
-            if doomed {
-                flight.doom = Some(Arc::clone(outcome));
-            }
-            doomed
-        };
-        for flight in &mut self.asked {
-            doom(flight);
-        }
-        let steps: BTreeSet<StepId> = self
-            .flights
-            .iter_mut()
-            .filter_map(|(&step, flight)| doom(flight).then_some(step))
-            .collect();
-        steps.into_iter().rev().for_each(|step| self.send_stop(step, outcome));
-    }
-
-    /// Ends the members of a task that have not gone to the pool.
-    pub fn abandon(&mut self, task: usize, outcome: &Arc<Outcome>) {
-        self.runnable.remove(&task);
-        self.blocked.remove(&task);
-        for member in std::mem::take(&mut self.tasks[task].waiting) {
-            self.conclude(task, member, standing(outcome), Arc::clone(outcome));
-        }
-    }
-
-    /// Ends the members of a task that have not started and, with `running`, those that have.
-    pub fn cancel(&mut self, task: usize, outcome: &Arc<Outcome>, running: bool) {
-        self.abandon(task, outcome);
-        self.doom(outcome, |flight| flight.task == task && (running || flight.started.is_none()));
-    }
-
-    /// Services that have started are left to stop after the last step that needs them.
-    fn cancel_all(&mut self, outcome: &Arc<Outcome>, running: bool) {
-        let services = self.services.clone();
-        self.doom(outcome, |flight| {
-            !services.contains(&flight.task) && (running || flight.started.is_none())
-        });
-        for task in &self.blocked | &self.runnable {
-            self.abandon(task, outcome);
-        }
-        (self.sealed, self.unsettled) = (true, true);
-    }
-
-    pub fn interrupt(&mut self, outcome: Outcome) {
-        if self.interruption.is_some() {
-            return;
-        }
-        if self.pool.is_none() && self.owns_pool {
-            self.sender.send(Order::Close(outcome.clone()));
-        }
-        let outcome = Arc::new(outcome);
-        (self.interruption, self.news) = (Some(Arc::clone(&outcome)), true);
-        self.cancel_all(&outcome, true);
-    }
-
-    pub fn signal(&self, signal: i32) {
-        for (&step, _) in
-            self.flights.iter().filter(|(_, flight)| !self.services.contains(&flight.task))
-        {
-            self.sender.send(Order::Signal(Target::Step(step), signal));
-        }
-    }
 }
 
-fn standing(outcome: &Outcome) -> Standing {
+pub fn standing(outcome: &Outcome) -> Standing {
     match (outcome.status, outcome.cause) {
         (0, _) => Standing::Succeeded,
         (_, Cause::Cancelled) => Standing::Cancelled,
