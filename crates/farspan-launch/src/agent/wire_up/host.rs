@@ -67,7 +67,7 @@ pub fn host_pmix() -> Result<()> {
     let host = hosts[launch.node_rank as usize].clone();
     let setup = Setup { world: super::world(&launch, &pool), hosts, host, directory };
     match start(&setup, keeper, tell.clone()) {
-        Ok(mut server) => {
+        Ok(server) => {
             for (order, files) in orders {
                 match (order, files.into_iter().next()) {
                     (ToHost::Release(all), _) => server.release(all),

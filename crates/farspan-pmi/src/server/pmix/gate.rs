@@ -2,13 +2,16 @@
 //! libpmix takes a client's word for who it is.
 //!
 //! So ranks connect to a port of the agent's, which asks the kernel who is calling, and are relayed
-//! to libpmix's own port, where a packet filter drops all but the relay.
+//! to libpmix, whose own port is swapped for a Unix socket in a private directory.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4, TcpStream};
-use std::os::fd::BorrowedFd;
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 
-use socket2::{Domain, Protocol, SockFilter, SockRef, Socket, Type};
+use socket2::{Protocol, Socket, Type};
 
 /// The user whose process is at the other end of a loopback connection, if it is still there.
 pub fn caller(stream: &TcpStream) -> io::Result<Option<u32>> {
@@ -40,97 +43,68 @@ pub fn caller(stream: &TcpStream) -> io::Result<Option<u32>> {
     Ok(found.then(|| u32::from_ne_bytes([reply[80], reply[81], reply[82], reply[83]])))
 }
 
-/// The only way to a listener in this process.
-///
-/// It holds one port on every address, which the kernel lets only the same user share. Each of its
-/// connections comes from that port, at a loopback address of its own.
-pub struct Gate {
-    listener: SocketAddrV4,
-    port: u16,
-    connections: u32,
-    _held: Socket,
+/// Copies of the TCP sockets that this process has opened itself, with their numbers and ports.
+fn own_sockets() -> io::Result<Vec<(RawFd, Socket, u16)>> {
+    let number =
+        |entry: io::Result<std::fs::DirEntry>| entry.ok()?.file_name().to_str()?.parse().ok();
+    let numbers: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?.filter_map(number).collect();
+    let copy = |number| {
+        // SAFETY: the number is only copied, which fails if it has just been closed.
+        let socket =
+            Socket::from(unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned().ok()?);
+        let port = socket.local_addr().ok()?.as_socket()?.port();
+        Some((number, socket, port))
+    };
+    Ok(numbers.into_iter().filter_map(copy).collect())
 }
 
-fn bound(address: SocketAddrV4) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    // Set before binding to port 0, this would let the kernel choose another gate's port.
-    socket.set_reuse_port(address.port() != 0)?;
-    socket.bind(&address.into())?;
-    socket.set_reuse_port(true)?;
-    Ok(socket)
-}
-
-fn port_of(socket: &Socket) -> Option<u16> {
-    Some(socket.local_addr().ok()?.as_socket_ipv4()?.port())
-}
-
-/// Visits this process's sockets that are on `port`.
-fn each_socket(port: u16, mut visit: impl FnMut(&Socket) -> io::Result<()>) -> io::Result<()> {
-    for entry in std::fs::read_dir("/proc/self/fd")? {
-        let Some(number) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) else {
-            continue;
-        };
-        // SAFETY: the number is only asked for its address, unless it is one of the listener's
-        // sockets. If that has just been closed, the calls fail.
-        let file = unsafe { BorrowedFd::borrow_raw(number) };
-        let socket = SockRef::from(&file);
-        if port_of(&socket) == Some(port) {
-            visit(&socket)?;
-        }
-    }
-    Ok(())
-}
+/// The only way to a listener that a library has opened in this process.
+pub struct Gate(File);
 
 impl Gate {
-    /// Closes a listener that does not block to everyone else, and to whoever is connected already.
-    pub fn guard(listener: SocketAddrV4) -> io::Result<Self> {
-        let held = bound(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0))?;
-        let port = port_of(&held).ok_or(ErrorKind::AddrNotAvailable)?;
-        let step = |code: u32, skip, operand| SockFilter::new(code as u16, 0, skip, operand);
-        let only_from_port = [
-            step(libc::BPF_LD | libc::BPF_H | libc::BPF_ABS, 0, 0),
-            step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, port.into()),
-            step(libc::BPF_RET | libc::BPF_K, 0, u32::MAX),
-            step(libc::BPF_RET | libc::BPF_K, 0, 0),
-        ];
-        let mut guarded = None;
-        each_socket(listener.port(), |socket| {
-            if socket.is_listener().unwrap_or(false) {
-                socket.attach_filter(&only_from_port)?;
-                while socket.accept().is_ok() {}
-                guarded = Some(());
-            }
-            Ok(())
-        })?;
-        each_socket(listener.port(), |socket| {
-            if socket.peer_addr().is_ok() {
-                let _ = socket.shutdown(Shutdown::Both);
-            }
-            Ok(())
-        })?;
-        guarded.ok_or(ErrorKind::NotFound)?;
-        Ok(Self { listener, port, connections: 0, _held: held })
+    /// Puts a socket in `directory` in place of the listener on `port`, and cuts off whoever has
+    /// connected already. The library must wait with `poll` or `select`, which go by a file's number.
+    pub fn replace(port: u16, directory: &Path) -> io::Result<Self> {
+        let gate = Self(File::open(directory)?);
+        let private = UnixListener::bind(gate.path())?;
+        private.set_nonblocking(true)?;
+        let listens = |(_, socket, on): &(RawFd, Socket, u16)| {
+            *on == port && socket.is_listener().unwrap_or(false)
+        };
+        let (number, public, _) =
+            own_sockets()?.into_iter().find(listens).ok_or(ErrorKind::NotFound)?;
+        // A thread that is waiting already wakes as the port closes, and must find a caller here.
+        drop(gate.connect()?);
+        // SAFETY: both files are open, and the number goes on standing for a listener.
+        if unsafe { libc::dup3(private.as_raw_fd(), number, libc::O_CLOEXEC) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        public.shutdown(Shutdown::Both)?;
+        for (_, early, _) in own_sockets()?.iter().filter(|(.., on)| *on == port) {
+            let _ = early.shutdown(Shutdown::Both);
+        }
+        Ok(gate)
     }
 
-    pub fn connect(&mut self) -> io::Result<TcpStream> {
-        self.connections += 1;
-        let source = Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + self.connections);
-        let socket = bound(SocketAddrV4::new(source, self.port))?;
-        socket.connect(&self.listener.into())?;
-        Ok(socket.into())
+    /// The directory's real path may be too long for a socket.
+    fn path(&self) -> String {
+        format!("/proc/self/fd/{}/server", self.0.as_raw_fd())
+    }
+
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        UnixStream::connect(self.path())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::net::TcpListener;
-    use std::time::Duration;
 
     use super::*;
 
-    fn listener() -> (TcpListener, SocketAddrV4) {
+    fn listener() -> (TcpListener, SocketAddr) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, listener.local_addr().unwrap().port());
+        let address = listener.local_addr().unwrap();
         (listener, address)
     }
 
@@ -147,18 +121,20 @@ mod tests {
     }
 
     #[test]
-    fn a_guarded_listener_hears_only_its_gate() {
+    fn a_replaced_listener_hears_only_its_gate() {
         let (listener, address) = listener();
         let mut early = TcpStream::connect(address).unwrap();
         let _accepted = listener.accept().unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let mut gate = Gate::guard(address).unwrap();
+        let directory = std::env::temp_dir().join(format!("farspan-gate-{}", std::process::id()));
+        std::fs::create_dir(&directory).unwrap();
+        let gate = Gate::replace(address.port(), &directory).unwrap();
+        gate.connect().unwrap().write_all(b"hello").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+
         assert_eq!(early.read(&mut [0]).unwrap(), 0);
-        let late = TcpStream::connect_timeout(&address.into(), Duration::from_millis(200));
-        assert_eq!(late.unwrap_err().kind(), ErrorKind::TimedOut);
-        listener.set_nonblocking(false).unwrap();
-        for relay in [gate.connect().unwrap(), gate.connect().unwrap()] {
-            assert_eq!(listener.accept().unwrap().1, relay.local_addr().unwrap());
-        }
+        assert_eq!(TcpStream::connect(address).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        let listener = Socket::from(listener);
+        let heard = || io::read_to_string(listener.accept().unwrap().0).unwrap();
+        assert_eq!([heard(), heard()], ["", "hello"]);
     }
 }

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use gate::Gate;
 pub use gate::caller;
+use socket2::Socket;
 
 use super::World;
 use crate::libpmix::{Handle, Info, Process, SONAME};
@@ -41,11 +42,13 @@ pub fn variables(name: &str, host: &str, rank: u32, port: u16) -> Vec<(&'static 
     variables
 }
 
-/// What the server's own process needs set. Finding the real topology, which it has no use for,
-/// would take most of its time.
-pub const SERVER_VARIABLES: [(&str, &str); 4] = [
+/// What the server's own process needs set.
+pub const SERVER_VARIABLES: [(&str, &str); 5] = [
+    // Finding the real topology, which it has no use for, would take most of its time.
     ("HWLOC_SYNTHETIC", "pu:1"),
     ("HWLOC_PLUGINS_PATH", ""),
+    // epoll would go on watching the listener that `Gate` replaces.
+    ("EVENT_NOEPOLL", "1"),
     ("PMIX_MCA_gds", "hash"),
     ("PMIX_MCA_psec", "native"),
 ];
@@ -138,7 +141,7 @@ impl Server {
                 "PMIx_server_register_nspace",
                 add_step(name, here, step.as_ptr(), step.len(), None, null_mut()),
             )?;
-            let gate = Gate::guard(address(library, &me)?)
+            let gate = Gate::replace(address(library, &me)?.port(), &setup.directory)
                 .map_err(|error| format!("cannot close libpmix's port to other users: {error}"))?;
             let (user, group) = (libc::geteuid(), libc::getegid());
             for rank in setup.world.local.clone() {
@@ -151,12 +154,12 @@ impl Server {
     }
 
     /// Relays a connection whose [`caller`] is trusted.
-    pub fn admit(&mut self, rank: TcpStream) -> io::Result<()> {
-        let ends = [rank, self.gate.connect()?].map(Arc::new);
+    pub fn admit(&self, rank: TcpStream) -> io::Result<()> {
+        rank.set_nodelay(true)?;
+        let ends = [Socket::from(rank), self.gate.connect()?.into()].map(Arc::new);
         for side in 0..2 {
             let (from, to) = (Arc::clone(&ends[side]), Arc::clone(&ends[1 - side]));
             let relaying = self.relays.0.clone();
-            to.set_nodelay(true)?;
             std::thread::Builder::new().stack_size(128 << 10).spawn(move || {
                 // Either end may vanish, which the other learns from the shutdown.
                 let _ = io::copy(&mut &*from, &mut &*to);
