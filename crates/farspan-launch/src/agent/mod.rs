@@ -51,6 +51,7 @@ pub fn run(options: &AgentOptions) -> Result<()> {
         signals,
         steps: HashMap::new(),
         idle: Vec::new(),
+        single_step: false,
         clients: Clients::default(),
     };
     // The end of the connection is the only way out, and how it ended changes nothing.
@@ -81,6 +82,8 @@ struct Agent {
     signals: Signals,
     steps: HashMap<StepId, Step>,
     idle: Vec<Keeper>,
+    /// Whether the pool is for one step, whose keeper can then be exiting while its end is reported.
+    single_step: bool,
     clients: Clients,
 }
 
@@ -192,6 +195,7 @@ impl Agent {
 
     fn launch(&mut self, launch: Launch) {
         let id = launch.step;
+        self.single_step |= launch.spec.sharing == farspan_plan::Sharing::Whole;
         let files = self.steps.values().map(Step::open_files).sum::<usize>()
             + Step::FILES_PER_RANK * launch.ranks.len();
         let allowed =
@@ -223,7 +227,7 @@ impl Agent {
             self.kill_strays();
         }
         let keeper = step.finish(&mut self.node);
-        self.idle.extend(reusable.then_some(keeper));
+        self.idle.extend((reusable && !(alone && self.single_step)).then_some(keeper));
     }
 
     /// Kills what a keeper has left behind by dying.

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, PipeReader, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use crate::lane::Load;
+use crate::lane::{self, Load};
 use crate::os::Waits;
 use crate::signal::SIGPIPE;
 use crate::{Chunk, Context, Error, Outcome, Result, StepId, Stream};
@@ -33,6 +33,8 @@ struct Held {
 struct Sink<W> {
     out: W,
     patience: Duration,
+    /// Whether `out` is a pipe, once bulk output has made that matter.
+    to_pipe: Option<bool>,
     /// Who has the floor.
     floor: Option<Source>,
     /// Whether the last byte written was not a newline.
@@ -48,6 +50,7 @@ impl<W: Write> Sink<W> {
         Self {
             out,
             patience,
+            to_pipe: None,
             floor: None,
             mid_line: false,
             held: HashMap::new(),
@@ -180,8 +183,12 @@ impl Sink<Patient> {
         lane: &PipeReader,
         load: Load,
     ) -> io::Result<()> {
+        let enlarge = || rustix::pipe::fcntl_setpipe_size(&self.out.0, lane::CAPACITY);
+        // A reader that takes more at a time is woken less. Failing to arrange that does no harm.
+        let to_pipe = *self.to_pipe.get_or_insert_with(|| {
+            enlarge().is_ok() || rustix::pipe::fcntl_getpipe_size(&self.out.0).is_ok()
+        });
         // Splicing to a file would race with others that write to it.
-        let to_pipe = self.out.0.metadata()?.file_type().is_fifo();
         if !to_pipe || !label.is_empty() || self.floor.is_some_and(|floor| floor != source) {
             let mut bytes = Vec::with_capacity(load.bytes);
             lane.take(load.bytes as u64).read_to_end(&mut bytes)?;

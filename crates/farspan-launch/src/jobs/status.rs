@@ -267,7 +267,7 @@ impl Jobs {
 
     pub(super) fn keep_verdict(&self, subject: &Subject, outcome: &Outcome) {
         // Without it the scheduler is only asked again.
-        let _ = subject.slot.create();
+
         let _ = subject.slot.put(VERDICT, &serde_json::to_vec(outcome).unwrap_or_default());
     }
 

@@ -118,7 +118,8 @@ impl Slot {
                 .open(&temporary)?
                 .write_all(bytes)
         };
-        write()
+        self.create()
+            .and_then(|()| write())
             .and_then(|()| fs::rename(&temporary, &path))
             .cannot(|| format!("write {}", path.display()))
     }

@@ -11,6 +11,7 @@ use crate::{Chunk, Context, Error, Result, StepId};
 /// A file that is created by its first write. After a failure nothing more is written to it, so
 /// that only its last entry can be torn.
 struct Appender {
+    slot: Slot,
     path: PathBuf,
     file: Option<File>,
     pending: Vec<u8>,
@@ -19,11 +20,14 @@ struct Appender {
 }
 
 impl Appender {
-    fn new(path: PathBuf) -> Self {
-        Self { path, file: None, pending: Vec::new(), length: 0, failure: None }
+    fn new(slot: &Slot, path: PathBuf) -> Self {
+        Self { slot: slot.clone(), path, file: None, pending: Vec::new(), length: 0, failure: None }
     }
 
     fn write(&mut self) -> io::Result<()> {
+        if self.file.is_none() {
+            self.slot.create()?;
+        }
         let file = match &mut self.file {
             Some(file) => file,
             None => self.file.insert(
@@ -60,10 +64,10 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(slot: &Slot, attempt: u32) -> Self {
-        // If this fails, so does the first write, which is where it is reported.
-        let _ = slot.create();
-        let (events, output) =
-            (Appender::new(slot.events_path(attempt)), Appender::new(slot.output_path(attempt)));
+        let (events, output) = (
+            Appender::new(slot, slot.events_path(attempt)),
+            Appender::new(slot, slot.output_path(attempt)),
+        );
         Self { events, output, synced: 0, syncing: None }
     }
 

@@ -105,7 +105,6 @@ impl Server {
             output: batch.as_ref().map(|batch| batch.output.to_string_lossy().into_owned().into()),
         };
         self.record.record(None, Event::Opened(opening));
-        self.flush_record();
     }
 
     /// A full or read-only home is no reason to stop a job.
@@ -123,6 +122,8 @@ impl Server {
 
     /// Waits while the pool is starting. Clients' orders are kept for later, unless they call it off.
     fn wait_starting(&mut self, deadline: Instant) -> Result<Vec<(PeerId, Input)>> {
+        // Not before, so that a slow file system is waited for while the starter works.
+        self.flush_record();
         let mut others = Vec::new();
         for (peer, input) in self.hub.wait(Some(deadline)) {
             match input {

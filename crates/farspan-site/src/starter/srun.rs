@@ -83,7 +83,11 @@ impl Starter for Srun {
         let host = |line: &str| {
             Some(line.strip_prefix("srun: error: ")?.split_once(": task")?.0.to_string())
         };
-        said.lines().find_map(host)
+        // When a launch fails on one node, the tasks of the others are killed.
+        let launch = |line: &str| {
+            Some(line.split_once(" failed on node ")?.1.split_once(':')?.0.to_string())
+        };
+        said.lines().find_map(launch).or_else(|| said.lines().find_map(host))
     }
 
     fn explain(&self, said: &str) -> Option<String> {
@@ -97,5 +101,20 @@ impl Starter for Srun {
             ("execve()", "the farspan program must be at the same path on every node"),
         ];
         known.iter().find(|(sign, _)| said.contains(sign)).map(|(_, advice)| advice.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_host_to_blame_is_the_one_whose_launch_failed() {
+        let srun = Srun { program: "srun".into() };
+        let killed = "srun: error: a1: task 0: Killed\n";
+        let refused = "srun: error: Task launch for StepId=3.0 failed on node a2: Unable to bind\n";
+        assert_eq!(srun.failed_host(killed).unwrap(), "a1");
+        assert_eq!(srun.failed_host(&[killed, refused].concat()).unwrap(), "a2");
+        assert_eq!(srun.failed_host("srun: Job 3 step creation temporarily disabled\n"), None);
     }
 }
