@@ -24,6 +24,23 @@ impl Array {
             .iter()
             .flat_map(|&(first, last, stride)| (first..=last).step_by(stride as usize))
     }
+
+    /// How many indices there are.
+    pub fn count(&self) -> u32 {
+        self.ranges.iter().map(|(first, last, stride)| (last - first) / stride + 1).sum()
+    }
+
+    /// Where one of its indices comes among them, counting from 1.
+    pub fn ordinal(&self, index: u32) -> u32 {
+        let mut before = 0;
+        for &(first, last, stride) in &self.ranges {
+            if (first..=last).contains(&index) && (index - first) % stride == 0 {
+                return before + (index - first) / stride + 1;
+            }
+            before += (last - first) / stride + 1;
+        }
+        before
+    }
 }
 
 impl FromStr for Array {
@@ -50,7 +67,12 @@ impl FromStr for Array {
             let problem = format!("it has {count} elements, and the limit is {MAX_ELEMENTS}");
             return Err(BadValue::new("array", text, problem));
         }
-        Ok(Self { ranges, throttle })
+        let (array, mut seen) = (Self { ranges, throttle }, std::collections::HashSet::new());
+        let repeated = array.indices().find(|&index| !seen.insert(index));
+        match repeated {
+            Some(index) => Err(BadValue::new("array", text, format!("it has {index} twice"))),
+            None => Ok(array),
+        }
     }
 }
 
@@ -75,7 +97,7 @@ mod tests {
         let array: Array = "1,4-5,10-30:10%2".parse().unwrap();
         assert_eq!(array.indices().collect::<Vec<_>>(), [1, 4, 5, 10, 20, 30]);
         assert_eq!(array.to_string(), "1,4-5,10-30:10%2");
-        for text in ["", "3-1", "1-5:0", "1%0", "a", "0-4000000000"] {
+        for text in ["", "3-1", "1-5:0", "1%0", "a", "1-3,2", "0-4000000000"] {
             assert!(text.parse::<Array>().is_err(), "{text}");
         }
     }

@@ -5,10 +5,12 @@ use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 /// A program to run, described but not started.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     /// The program and its arguments.
     pub argv: Vec<OsString>,
@@ -89,7 +91,7 @@ pub fn quote<S: AsRef<OsStr>>(words: impl IntoIterator<Item = S>) -> OsString {
 }
 
 /// What a finished command said.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reply {
     /// Its exit status, as a shell gives it.
     pub status: i32,

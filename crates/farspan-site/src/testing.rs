@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
+use crate::scheduler::Submission;
 use crate::{Command, Error, Reply, Result, Surroundings};
 
 #[derive(Default)]
 pub struct Scripted {
     variables: BTreeMap<String, String>,
     replies: Vec<(String, Reply)>,
+    files: BTreeMap<PathBuf, String>,
+    asked: Mutex<Vec<String>>,
 }
 
 impl Scripted {
@@ -28,6 +32,23 @@ impl Scripted {
         self
     }
 
+    /// Has a file.
+    pub fn holding(mut self, path: &str, text: &str) -> Self {
+        self.files.insert(path.into(), text.into());
+        self
+    }
+
+    /// Has a variable, which may have spaces.
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// The commands that were run.
+    pub fn asked(&self) -> Vec<String> {
+        self.asked.lock().unwrap().clone()
+    }
+
     fn reply(&self, program: &str) -> Option<&Reply> {
         self.replies.iter().find(|(name, _)| name == program).map(|(_, reply)| reply)
     }
@@ -43,7 +64,7 @@ impl Surroundings for Scripted {
     }
 
     fn read(&self, path: &Path) -> Result<String> {
-        Err(Error(format!("cannot read {}", path.display())))
+        self.files.get(path).cloned().ok_or(Error(format!("cannot read {}", path.display())))
     }
 
     fn find(&self, program: &str) -> Option<PathBuf> {
@@ -51,7 +72,30 @@ impl Surroundings for Scripted {
     }
 
     fn ask(&self, command: &Command) -> Result<Reply> {
+        self.asked.lock().unwrap().push(command.to_string());
         let program = command.program();
         self.reply(&program).cloned().ok_or(Error(format!("{program} was not found")))
     }
+}
+
+/// A job that needs `request` and nothing else.
+pub fn submission(request: &farspan_plan::Request) -> Submission<'_> {
+    Submission {
+        request,
+        script: b"true",
+        directory: Path::new("/d"),
+        after_ok: &[],
+        after_any: &[],
+        array: None,
+        requeues: false,
+    }
+}
+
+/// Seeded variations of `text`: cut short, with a piece missing, or with one repeated.
+pub fn mangled(text: &str) -> impl Iterator<Item = String> {
+    let mut rng = fastrand::Rng::with_seed(11);
+    (0..1500).map(move |_| {
+        let end = if rng.u8(..4) == 0 { text.len() } else { rng.usize(..text.len()) };
+        format!("{}{}", &text[..rng.usize(..text.len())], &text[end..])
+    })
 }

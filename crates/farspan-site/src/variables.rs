@@ -1,11 +1,15 @@
 //! What the environment variables of schedulers, starters and MPI libraries are for.
 
+use crate::scheduler::slots::SLOTS_PER_RANK;
+
 /// Variables by which an agent says where the starter put it. They are reported to the coordinator.
 pub const IDENTITY: &[&str] = &[
     "SLURMD_NODENAME",
     "SLURM_PROCID",
     "OMPI_COMM_WORLD_RANK",
     "PALS_RANKID",
+    "JSM_NAMESPACE_RANK",
+    "PMIX_NAMESPACE",
     "PMIX_RANK",
     "PMI_RANK",
 ];
@@ -30,6 +34,7 @@ pub fn is_inherited_wire_up(name: &[u8]) -> bool {
         "OMPI_MCA_orte_hnp_uri",
         "OMPI_MCA_orte_local_daemon_uri",
         "PALS_",
+        "JSM_NAMESPACE_",
     ];
     has_prefix(name, &wiring)
         && !has_prefix(name, &["PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX"])
@@ -55,5 +60,53 @@ pub fn describes_node(name: &[u8]) -> bool {
 
 /// Whether a variable is a scheduler's description of one job, and so is wrong in any other.
 pub fn belongs_to_job(name: &[u8]) -> bool {
-    has_prefix(name, &["SLURM_", "SLURMD_", "SRUN_"])
+    let slurm = ["SLURM_", "SLURMD_", "SRUN_"];
+    has_prefix(name, &slurm) || describes_pbs_or_lsf_job(name)
+}
+
+/// Whether a variable is PBS's or LSF's description of one job.
+/// Other variables with these schedulers' prefixes are settings, such as `PBS_CONF_FILE`.
+pub fn describes_pbs_or_lsf_job(name: &[u8]) -> bool {
+    let pbs = [
+        "JOB",
+        "O_",
+        "NODE",
+        "ARRAY",
+        "NUM_",
+        "NP",
+        "QUEUE",
+        "ENVIRONMENT",
+        "TASKNUM",
+        "VNODENUM",
+        "MOMPORT",
+        "GPUFILE",
+        "WALLTIME",
+        "VERSION",
+    ];
+    let lsf = [
+        "JOBID",
+        "JOBINDEX",
+        "JOBNAME",
+        "JOBFILENAME",
+        "BATCH_JID",
+        "HOSTS",
+        "MCPU_HOSTS",
+        "DJOB_",
+        "QUEUE",
+        "EFFECTIVE_",
+        "SUB_",
+        "AFFINITY_HOSTFILE",
+        "MAX_NUM_PROCESSORS",
+    ];
+    name.strip_prefix(b"PBS_").is_some_and(|rest| has_prefix(rest, &pbs))
+        || name.strip_prefix(b"LSB_").is_some_and(|rest| has_prefix(rest, &lsf))
+        || ["NCPUS", "CSM_ALLOCATION_ID", SLOTS_PER_RANK]
+            .iter()
+            .any(|known| known.as_bytes() == name)
+}
+
+/// Whether a variable only repeats what PBS sets for a whole chunk. Taken for the user's choice,
+/// it would give every rank as many threads as the node has CPUs.
+pub fn is_schedulers_default(name: &[u8], value: &[u8], ncpus: Option<&[u8]>) -> bool {
+    name == b"OMP_NUM_THREADS" && Some(value) == ncpus
 }

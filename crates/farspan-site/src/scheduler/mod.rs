@@ -1,5 +1,8 @@
 //! Schedulers: who hands out nodes. A new one is one module and one entry in [`ALL`].
 
+mod lsf;
+pub(crate) mod pbs;
+pub(crate) mod slots;
 mod slurm;
 
 use std::ffi::OsString;
@@ -10,7 +13,7 @@ use farspan_plan::{Allocation, Request};
 use crate::{Array, Command, Reply, Result, Surroundings};
 
 /// Every scheduler, in the order in which they are looked for.
-pub const ALL: &[&dyn Scheduler] = &[&slurm::Slurm];
+pub const ALL: &[&dyn Scheduler] = &[&slurm::Slurm, &pbs::Pbs, &lsf::Lsf];
 
 /// The scheduler with this name.
 pub fn named(name: &str) -> Option<&'static dyn Scheduler> {
@@ -32,7 +35,7 @@ pub fn detect(site: &dyn Surroundings) -> Option<(&'static dyn Scheduler, String
 pub struct CurrentJob {
     /// Its id; for an element of an array, as [`Scheduler::element_id`] writes it.
     pub id: String,
-    /// Its index in an array.
+    /// Its [number](Scheduler::element_number) in an array.
     pub index: Option<u32>,
 }
 
@@ -178,7 +181,12 @@ pub trait Scheduler: Sync {
     /// The new job's id, or the refusal in the scheduler's own words. Never a guess.
     fn submitted_id(&self, reply: &Reply) -> Result<String>;
 
-    /// The id of one element of the array `id`.
+    /// The scheduler's own number for an element, where it cannot take the array as it is written.
+    fn element_number(&self, _array: &Array, index: u32) -> u32 {
+        index
+    }
+
+    /// The id of one element of the array `id`, by its [number](Self::element_number).
     fn element_id(&self, id: &str, index: u32) -> String;
 
     /// Asks after a job. An error means only that the query failed.

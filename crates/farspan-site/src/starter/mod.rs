@@ -1,9 +1,14 @@
 //! Starters: who starts Farspan's agents on the nodes. A new one is one module and one arm in
 //! [`named`].
 
+mod blaunch;
+mod jsrun;
 mod mpirun;
 mod srun;
 mod ssh;
+#[cfg(test)]
+mod tests;
+mod tm;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -23,11 +28,18 @@ pub fn named(site: &dyn Surroundings, program: &str) -> Result<Box<dyn Starter>>
     match file.split('.').next().unwrap_or(file) {
         "srun" => Ok(Box::new(srun::Srun { program })),
         "ssh" => Ok(Box::new(ssh::Ssh { program })),
+        name @ ("pbsdsh" | "pbs_tmrsh") => Ok(Box::new(tm::TaskManager {
+            by_name: name == "pbs_tmrsh",
+            program: crate::scheduler::pbs::program(site, &program),
+        })),
+        "blaunch" => Ok(Box::new(blaunch::Blaunch { program })),
+        "jsrun" => Ok(Box::new(jsrun::Jsrun { program })),
         "mpirun" | "mpiexec" | "orterun" | "prterun" => {
             Ok(Box::new(mpirun::Mpirun::identify(site, program)?))
         }
         _ => Err(Error(format!(
-            "{program:?} is not a starter that Farspan knows: use srun, ssh, mpirun or mpiexec"
+            "{program:?} is not a starter that Farspan knows: use srun, pbsdsh, pbs_tmrsh, \
+             blaunch, jsrun, mpirun, mpiexec or ssh"
         ))),
     }
 }
@@ -61,6 +73,17 @@ pub struct Agents<'a> {
 }
 
 impl Agents<'_> {
+    /// Insists on the scheduler that a starter belongs to.
+    fn require(&self, scheduler: &str, starter: &str) -> Result<()> {
+        if self.scheduler.is_some_and(|ours| ours.name() == scheduler) {
+            return Ok(());
+        }
+        let scheduler = scheduler.to_ascii_uppercase();
+        Err(Error(format!(
+            "{starter} starts processes only under {scheduler}; use --starter ssh or mpirun"
+        )))
+    }
+
     /// Applies [`Scheduler::mend`].
     fn mend(&self, site: &dyn Surroundings, command: Command) -> Command {
         match self.scheduler {
@@ -110,9 +133,14 @@ pub trait Starter: Send + Sync {
         _plan: &Plan,
     ) -> Result<Command> {
         Err(Error(format!(
-            "direct mode needs a starter that numbers ranks, which {} does not",
+            "direct mode needs a starter that numbers ranks, which {} does not; use --starter mpirun",
             self.describe()
         )))
+    }
+
+    /// Flags that let [`start_ranks`](Self::start_ranks) use what the `standing` agents hold.
+    fn beside(&self, _standing: &[Identity]) -> Vec<String> {
+        Vec::new()
     }
 
     /// The rank that [`start_ranks`](Self::start_ranks) gave an agent.

@@ -102,17 +102,22 @@ impl Mpirun {
                     .set("I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", 0)
             }
             Flavour::Pals => {
-                let most = counts.iter().max().unwrap_or(&1).to_string();
-                command.args([
-                    "-n",
-                    &total,
-                    "--ppn",
-                    &most,
-                    "--hosts",
-                    &agents.hosts.join(","),
-                    "--cpu-bind",
-                    "none",
-                ])
+                command = command.args(["-n", &total, "--cpu-bind", "none"]);
+                if counts.iter().all(|&count| count == counts[0]) {
+                    command.args([
+                        "--ppn",
+                        &counts[0].to_string(),
+                        "--hosts",
+                        &agents.hosts.join(","),
+                    ])
+                } else {
+                    let lines = agents.hosts.iter().zip(counts);
+                    let lines: String =
+                        lines.map(|(host, &count)| format!("{host}\n").repeat(count)).collect();
+                    let file = agents.directory.join("hosts");
+                    command.files.push((file.clone(), lines.into_bytes()));
+                    command.arg("--hostfile").arg(file)
+                }
             }
         };
         command.args(agents.extra_args).args(agents.argv)
@@ -157,6 +162,16 @@ impl Starter for Mpirun {
             Flavour::Pals => "PALS_RANKID",
         };
         identity_value(identity, variable)?.parse().ok()
+    }
+
+    fn failed_host(&self, said: &str) -> Option<String> {
+        // PALS names the first to fail first; the rest are those that it then stopped.
+        let host = |line: &str| {
+            let (host, news) = line.split_once(": rank ")?;
+            (news.contains(" exited with code ") || news.contains(" died from signal "))
+                .then(|| host.into())
+        };
+        said.lines().find_map(host).filter(|_| self.flavour == Flavour::Pals)
     }
 }
 
