@@ -67,6 +67,8 @@ enum Command {
     #[command(hide = true)]
     RankBench(builtin::BenchArgs),
     #[command(hide = true)]
+    Lend,
+    #[command(hide = true)]
     Batch {
         directory: PathBuf,
         #[arg(long)]
@@ -105,6 +107,7 @@ fn main() -> ExitCode {
         }
         Some("pmix-host") => agent::host_pmix(),
         Some("hold") => farspan_launch::hold(),
+        Some("guard") => farspan_launch::guard(),
         Some("rank-hello") => return builtin::hello(),
         _ => return dispatch(Invocation { arguments, batch: None }),
     };
@@ -135,6 +138,7 @@ fn dispatch(invocation: Invocation) -> ExitCode {
         Command::Env(args) => env::env(&args),
         Command::Nodes(args) => return nodes::run(*args),
         Command::RankBench(args) => return builtin::bench(&args),
+        Command::Lend => submit::lend(&invocation),
         Command::Batch { directory, entered } => match submit::enter(&directory, entered) {
             Ok(batch) => {
                 return dispatch(Invocation {

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use clap::Args;
 use farspan_launch::batch::{Batch, Job};
-use farspan_launch::{Context, Error, Purpose, Result, Site};
+use farspan_launch::signal::{SIGTERM, SIGUSR1, SIGUSR2};
+use farspan_launch::{Context, Error, Loan, Order, Purpose, Result, Site, Target};
 use farspan_plan::counted;
 use farspan_site::Array;
 
@@ -15,7 +16,7 @@ use crate::run::Launch;
 use crate::site::SiteArgs;
 use crate::step::{self, StepArgs};
 use crate::words::{self, say};
-use crate::{Done, Invocation, pool};
+use crate::{Done, Invocation, pool, signals};
 
 #[derive(Args)]
 pub struct SubmitArgs {
@@ -110,7 +111,8 @@ pub fn send(job: Job, site_args: &SiteArgs, json: bool) -> Done {
     let site = Site::choose(&settings, site_args.hosts()?)?;
     if site_args.dry_run {
         let command = job.preview(&site, &settings, &executable)?;
-        let script = String::from_utf8_lossy(&command.input);
+        let script = command.files.first().map_or(&command.input, |(_, script)| script);
+        let script = String::from_utf8_lossy(script);
         return match json {
             true => words::print_json(
                 &serde_json::json!({ "scheduler": site.scheduler_name(), "command": command.to_string(), "script": script }),
@@ -188,6 +190,19 @@ fn carry_out(args: &SubmitArgs, invocation: &Invocation, batch: &Batch) -> Done 
         command.stdout(out).stderr(err);
     }
     pool::hold(options, command, false)
+}
+
+/// Holds a pool for the `run` or `pool` that queued this job from a login node.
+pub fn lend(invocation: &Invocation) -> Done {
+    let by_hand = Error::usage("`farspan lend` is only for the jobs that `farspan run` queues");
+    let loan = Loan::open(invocation.batch.as_ref().ok_or(by_hand)?, crate::executable()?)?;
+    let sender = loan.sender();
+    signals::on_signals(move |signal, _| match signal {
+        SIGUSR1 | SIGUSR2 => sender.send(Order::Signal(Target::All, signal)),
+        _ => sender.send(Order::Stop(Target::All, SIGTERM, None)),
+    })?;
+    loan.serve();
+    Ok(())
 }
 
 /// Becomes the batch job that was queued from `directory`, by starting again in its environment.

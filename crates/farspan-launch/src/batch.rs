@@ -9,19 +9,20 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use farspan_plan::Request;
-use farspan_site::scheduler::Submission;
+use farspan_site::scheduler::{JobState, Submission};
 use farspan_site::variables::{belongs_to_job, describes_node};
 use farspan_site::{Array, Command, Scheduler, Surroundings, quote, scheduler};
 use serde::{Deserialize, Serialize};
 
 use crate::record::{self, FORMAT, Slot, Store};
-use crate::{Context, Environment, Error, Here, Result, Settings, Site};
+use crate::{Context, Environment, Error, Here, Result, Settings, Site, loan};
 
 const SUBMISSION: &str = "submission.json";
 /// The scheduler, the directory and then the arguments, each ended with NUL.
 const ARGUMENTS: &str = "arguments";
 const ENVIRONMENT: &str = "environment";
 const SCRIPT: &str = "script";
+const ARRAY: &str = "array";
 
 /// A job to queue.
 #[derive(Debug, Clone, Default)]
@@ -136,8 +137,7 @@ impl Job {
         )?;
         let store = Store::at(&settings.state_dir);
         let slot = store.vacant();
-        let command = self.command_in(&slot, site, settings, executable)?;
-        self.stow(&slot, site, scheduler)?;
+        let command = self.stow(&slot, site, settings, executable)?;
         // If the scheduler does not answer, the job may exist, and will need its directory.
         let reply = site.here.ask(&command)?;
         let id = scheduler.submitted_id(&reply).map_err(|refusal| {
@@ -150,6 +150,17 @@ impl Job {
                 None => refusal.into(),
             }
         })?;
+        // Slurm accepts a request that no partition can hold, and keeps it queued for ever.
+        let here = site.here.hurried();
+        if let Some(shortfall) = scheduler.explain_refusal(&here, &settings.complete(&self.request))
+            && let Ok(JobState::Queued { reason, hopeless: true, .. }) = scheduler.state(&here, &id)
+            && scheduler.cancel(&here, &id).is_ok()
+        {
+            let _ = std::fs::remove_dir_all(&slot.directory);
+            return Err(Error::usage(format!(
+                "{shortfall}; job {id} could never start ({reason}), so it was cancelled"
+            )));
+        }
         let Self { request, command, array, .. } = self;
         let submitted = Submitted {
             format: FORMAT,
@@ -168,7 +179,16 @@ impl Job {
         Ok(submitted.id)
     }
 
-    fn stow(&self, slot: &Slot, site: &Site, scheduler: &dyn Scheduler) -> Result<()> {
+    /// Leaves in `slot` what the job will need, and gives the command that queues it.
+    pub(crate) fn stow(
+        &self,
+        slot: &Slot,
+        site: &Site,
+        settings: &Settings,
+        executable: &Path,
+    ) -> Result<Command> {
+        let (scheduler, command) =
+            (Self::scheduler(site)?, self.command_in(slot, site, settings, executable)?);
         slot.create().cannot(|| format!("make {}", slot.directory.display()))?;
         let directory = std::env::current_dir().cannot(|| "find the current directory")?;
         let words =
@@ -180,11 +200,13 @@ impl Job {
                 .collect::<Vec<u8>>(),
         )?;
         slot.put(ENVIRONMENT, site.here.environment().as_bytes())?;
-        let Some(script) = &self.script else { return Ok(()) };
+        self.array.iter().try_for_each(|array| slot.put(ARRAY, array.to_string().as_bytes()))?;
+        let Some(script) = &self.script else { return Ok(command) };
         slot.put(SCRIPT, script)?;
         let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         std::fs::set_permissions(slot.directory.join(SCRIPT), runnable)
-            .cannot(|| "keep a copy of the script")
+            .cannot(|| "keep a copy of the script")?;
+        Ok(command)
     }
 }
 
@@ -223,15 +245,26 @@ impl Batch {
             .map(|word| OsStr::from_bytes(&word[..word.len() - 1]).to_owned());
         let (scheduler, work) = words.next().zip(words.next()).ok_or(Error::failure(missing))?;
         let (scheduler, work) = (scheduler.to_string_lossy().into_owned(), PathBuf::from(work));
-        let job = scheduler::named(&scheduler)
-            .and_then(|scheduler| scheduler.current_job(&Here::current()));
-        let job = job.ok_or(Error::usage(
+        let found = scheduler::named(&scheduler)
+            .and_then(|found| Some((found, found.current_job(&Here::current())?)));
+        let (found, job) = found.ok_or(Error::usage(
             "`farspan batch` is only for the scripts that `farspan submit` queues",
         ))?;
-        let slot = job
-            .index
-            .map_or(queued.clone(), |index| store.slot(&format!("{}_{index}", queued.name)));
-        let output = work.join(format!("farspan-{}.out", job.id.replace('/', "_")));
+        let array: Option<Array> =
+            queued.get(ARRAY)?.and_then(|text| str::from_utf8(&text).ok()?.parse().ok());
+        let index_of = |number| {
+            let array = array.as_ref()?;
+            array.indices().find(|&index| found.element_number(array, index) == number)
+        };
+        let index = job.index.map(|number| index_of(number).unwrap_or(number));
+        let slot =
+            index.map_or(queued.clone(), |index| store.slot(&format!("{}_{index}", queued.name)));
+        let arguments: Vec<OsString> = words.collect();
+        // A loan's steps bring their own directories, and their output goes to their callers.
+        let (output, work) = match arguments == [loan::LEND] {
+            true => (slot.directory.join(loan::OUTPUT), slot.directory.clone()),
+            false => (work.join(format!("farspan-{}.out", job.id.replace('/', "_"))), work),
+        };
         let (attempt, script) = (slot.attempts(), queued.directory.join(SCRIPT));
         Ok(Self {
             id: job.id,
@@ -239,10 +272,15 @@ impl Batch {
             attempt,
             output,
             script,
-            arguments: words.collect(),
+            arguments,
             scheduler,
             directory: work,
         })
+    }
+
+    /// Whether it only holds a pool for a caller elsewhere.
+    pub(crate) fn is_loan(&self) -> bool {
+        self.arguments == [loan::LEND]
     }
 
     /// Moves to the directory that the job was submitted from and sends output to its file. Gives

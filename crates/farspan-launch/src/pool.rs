@@ -4,9 +4,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farspan_plan::{Node, Request};
+use farspan_site::Scheduler;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::Batch;
@@ -56,6 +57,13 @@ impl PoolOptions {
     pub fn own_time_limit(&self) -> Option<Duration> {
         let scheduled = self.batch.is_some() || self.site.needs_allocation();
         self.request.time.filter(|time| !scheduled || time.as_millis() % 60_000 != 0)
+    }
+
+    /// The scheduler, if nodes are needed and it lends them only to batch jobs.
+    pub(crate) fn lender(&self) -> Option<&'static dyn Scheduler> {
+        let batch_only =
+            |scheduler: &&dyn Scheduler| scheduler.allocate(&self.request, &[]).is_none();
+        self.site.scheduler.filter(|_| self.site.needs_allocation()).filter(batch_only)
     }
 }
 
@@ -112,6 +120,16 @@ impl Pool {
         environment.set("FARSPAN_POOL", &self.name);
         environment.set("FARSPAN_STATE_DIR", &self.state_dir);
         environment
+    }
+
+    /// Waits for the pool to end. At `deadline` this stops owning it, which ends it unless another
+    /// client has become its owner.
+    pub(crate) fn hand_over(mut self, deadline: Instant) {
+        while let Some(left) = deadline.checked_duration_since(Instant::now())
+            && self.client.receive(Some(left)).is_ok()
+        {}
+        self.client.hang_up();
+        self.server.take().into_iter().for_each(|server| drop(server.join()));
     }
 
     /// Stops all that is left, records `outcome`, and gives back the nodes.

@@ -125,9 +125,9 @@ impl Preview {
             }
             return Ok(allocation);
         }
-        self.commands.extend(
-            scheduler.allocate(request, &[options.executable.clone().into(), "hold".into()]),
-        );
+        let holding =
+            scheduler.allocate(request, &[options.executable.clone().into(), "hold".into()]);
+        self.commands.push(holding.map_or_else(|| crate::loan::preview(options, request), Ok)?);
         let shape = &request.shape;
         let cpus = shape
             .busiest_node()

@@ -11,7 +11,10 @@ use farspan_host::Gpus;
 use farspan_plan::{RankPlan, Size, hostlist};
 use farspan_site::scheduler::{self, RankFacts};
 use farspan_site::starter::TICKET_VARIABLE;
-use farspan_site::variables::{describes_node, is_inherited_wire_up, is_starters_wire_up};
+use farspan_site::variables::{
+    describes_node, describes_pbs_or_lsf_job, is_inherited_wire_up, is_schedulers_default,
+    is_starters_wire_up,
+};
 use rustix::process::{Resource, Rlimit};
 
 use super::program::Job;
@@ -59,8 +62,11 @@ impl NodeFacts {
             match is_starters_wire_up(bytes) {
                 true => self.guest,
                 false if name == TICKET_VARIABLE || name == "_" || name == "SHLVL" => false,
+                false if name == "OMP_NUM_THREADS" => false,
                 false if agents_own.iter().any(|own| bytes.starts_with(own.as_bytes())) => false,
-                false => changed.unwrap_or(describes_node(bytes)),
+                false => {
+                    changed.unwrap_or(describes_node(bytes)) || describes_pbs_or_lsf_job(bytes)
+                }
             }
         };
         self.from_starter = std::env::vars_os().filter(from_starter).collect();
@@ -99,12 +105,14 @@ impl<'a> Variables<'a> {
     pub fn of_rank(job: &'a Job, index: usize, facts: &'a NodeFacts, pmi: RawFd) -> Self {
         let (spec, plan) = (&job.launch.spec, &job.launch.ranks[index]);
         let defaulted = spec.environment.get(DEFAULTED).unwrap_or_default().as_bytes();
+        let ncpus = spec.environment.get("NCPUS").map(OsStr::as_bytes);
         let stale = |entry: (&OsStr, &OsStr)| {
             let (name, value) = (entry.0.as_bytes(), entry.1.as_bytes());
             let is_default = |listed: &[u8]| {
                 listed.strip_prefix(name).and_then(|rest| rest.strip_prefix(b"=")) == Some(value)
             };
             is_inherited_wire_up(name)
+                || is_schedulers_default(name, value, ncpus)
                 || name.starts_with(b"SLURM_CPU_BIND")
                 || defaulted.split(|&byte| byte == b' ').any(is_default)
         };

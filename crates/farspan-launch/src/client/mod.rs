@@ -86,10 +86,16 @@ impl Client {
 
     /// The pool that keeps its record in `slot`, if it answers here or on the network.
     pub fn reach(slot: &Slot) -> Option<Self> {
-        Self::nearby(&slot.name).or_else(|| {
+        let waiting = || Self::nearby(&crate::loan::waiting_name(slot));
+        Self::nearby(&slot.name).or_else(waiting).or_else(|| {
             let ticket = Ticket::decode(str::from_utf8(&slot.get(TICKET_FILE).ok()??).ok()?)?;
             Some(Self::over(ticket.call(Duration::from_secs(3)).ok()?.link))
         })
+    }
+
+    /// Closes the connection, whatever senders it still has.
+    pub(crate) fn hang_up(&self) {
+        let _ = rustix::net::shutdown(self.sender.link().input(), rustix::net::Shutdown::Both);
     }
 
     /// Something that sends on this connection.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farspan_plan::{Plan, Sharing, Size, hostlist};
 
@@ -428,7 +428,23 @@ impl Coordinator {
             self.effects.push(Effect::EndRanks(id));
         } else {
             let outcome = running.verdict.take().unwrap_or_else(Outcome::success);
-            self.end(id, outcome);
+            self.end(id, self.blame_time_limit(outcome));
+        }
+    }
+
+    /// PBS and LSF stop a job at its limit with a signal, and give the reason only afterwards.
+    /// LSF's first is SIGUSR2, and its last comes ten minutes later.
+    fn blame_time_limit(&self, outcome: Outcome) -> Outcome {
+        let (early, late) = (Duration::from_secs(3), Duration::from_secs(660));
+        let due = self.end.is_some_and(|end| end < self.now + early && self.now < end + late);
+        let signal = i32::from(outcome.status) - 128;
+        let sent = [libc::SIGTERM, libc::SIGKILL, libc::SIGUSR2].contains(&signal);
+        let outside =
+            || outcome.cause == Cause::Signalled || outcome == stopped_from_outside(signal);
+        if self.setup.scheduled && due && sent && outside() {
+            Outcome::time_limit(None)
+        } else {
+            outcome
         }
     }
 

@@ -99,7 +99,10 @@ impl Jobs {
 
     fn element(&self, array: &Subject, index: u32) -> Option<Subject> {
         let submitted = array.submitted.as_ref()?;
-        let id = scheduler::named(&submitted.scheduler)?.element_id(&submitted.id, index);
+        let scheduler = scheduler::named(&submitted.scheduler)?;
+        let number =
+            submitted.array.as_ref().map_or(index, |array| scheduler.element_number(array, index));
+        let id = scheduler.element_id(&submitted.id, number);
         let submitted = Submitted { id, array: None, ..submitted.clone() };
         Some(Subject {
             slot: self.store.slot(&format!("{}_{index}", array.slot.name)),

@@ -6,7 +6,9 @@
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
+use rustix::net::sockopt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -116,6 +118,10 @@ impl Link {
     /// A link that carries nothing until the other end has proved that it has `secret`.
     pub fn encrypted(stream: TcpStream, secret: &Secret, calling: bool) -> io::Result<Self> {
         stream.set_nodelay(true)?;
+        // A client sends no heartbeat, and one that owns a pool must not hold it from a dead node.
+        sockopt::set_socket_keepalive(&stream, true)?;
+        sockopt::set_tcp_keepidle(&stream, Duration::from_secs(10))?;
+        sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(2))?;
         let mut link = Self::private(stream, None)?;
         let builder = snow::Builder::new(NOISE.parse().map_err(invalid)?)
             .psk(0, &secret.0)

@@ -138,6 +138,12 @@ impl Slot {
         (0..).take_while(|&attempt| self.events_path(attempt).exists()).count() as u32
     }
 
+    /// Removes the record of an attempt, to make way for another writer.
+    pub(crate) fn forget_attempt(&self, attempt: u32) {
+        // If this fails, so does that writer's first write, which is where it is reported.
+        let _ = fs::remove_file(self.events_path(attempt));
+    }
+
     pub(super) fn events_path(&self, attempt: u32) -> PathBuf {
         self.directory.join(format!("{attempt}.jsonl"))
     }

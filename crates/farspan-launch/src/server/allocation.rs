@@ -44,17 +44,32 @@ pub(crate) struct QueueWatch {
     timeout: Option<Duration>,
     next_query: Instant,
     last: Option<String>,
+    /// What the scheduler said last. A query that fails changes nothing.
+    state: Option<JobState>,
 }
 
 impl QueueWatch {
     pub fn new(timeout: Option<Duration>) -> Self {
         let since = Instant::now();
-        Self { since, timeout, next_query: since + Duration::from_millis(500), last: None }
+        Self {
+            since,
+            timeout,
+            next_query: since + Duration::from_millis(500),
+            last: None,
+            state: None,
+        }
     }
 
     /// When [`check`](Self::check) next has something to do.
     pub fn deadline(&self) -> Instant {
         self.timeout.map_or(self.next_query, |timeout| self.next_query.min(self.since + timeout))
+    }
+
+    /// What the scheduler says of the job, if that has ended.
+    pub fn ended(&self) -> Option<&JobState> {
+        self.state
+            .as_ref()
+            .filter(|state| matches!(state, JobState::Ended { .. } | JobState::Forgotten))
     }
 
     /// Gives news worth showing, or an error when the wait is to end.
@@ -71,10 +86,12 @@ impl QueueWatch {
         // A busy controller is asked less and less often.
         self.next_query = now
             + (self.since.elapsed() / 2).clamp(Duration::from_millis(500), Duration::from_secs(30));
-        if let Some(job) = job
-            && let Ok(JobState::Queued { reason, start, hopeless }) =
-                scheduler.state(&here.hurried(), job)
-        {
+        let answer = job.and_then(|job| scheduler.state(&here.hurried(), job).ok());
+        if answer == Some(JobState::Running) {
+            self.timeout = None;
+        }
+        self.state = answer.clone().or(self.state.take());
+        if let (Some(job), Some(JobState::Queued { reason, start, hopeless })) = (job, answer) {
             if hopeless {
                 return Err(Error::usage(format!(
                     "job {job} could never start ({reason}), so it was cancelled"
@@ -113,10 +130,7 @@ impl Server {
             name: request.name.clone().or(Some("farspan".into())),
             ..request.clone()
         };
-        let command = scheduler.allocate(&named, &holder).ok_or(Error::usage(format!(
-            "{} lends nodes only to batch jobs; use `farspan submit`",
-            scheduler.name()
-        )))?;
+        let command = scheduler.allocate(&named, &holder).expect("nodes are otherwise borrowed");
         let (ours, theirs) = UnixStream::pair().cannot(|| "make a socket")?;
         os::set_nonblocking(&ours)
             .and_then(|()| self.hub.watch(&ours))

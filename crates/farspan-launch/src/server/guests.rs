@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_plan::Plan;
-use farspan_site::starter::Identity;
+use farspan_site::starter::{Agents, Identity};
 
 use super::fleet::{agent_argv, agents};
 use super::helper::Helper;
@@ -38,6 +38,8 @@ impl Serving<'_> {
         let hosts: Vec<String> = plan.nodes.iter().map(|node| node.share.name.clone()).collect();
         let directory = server.slot.directory.join(format!("step-{step}"));
         let agents = agents(&server.options, &server.fleet.allocation, &hosts, &argv, &directory);
+        let extra_args = [&starter.beside(&server.fleet.identities()), agents.extra_args].concat();
+        let agents = Agents { extra_args: &extra_args, ..agents };
         let command = starter.start_ranks(&server.options.site.here, &agents, plan)?;
         let (helper, _) = server.fleet.run(&mut server.hub, &server.options, &command)?;
         let forwarded = server.fleet.forwarded_by(&server.options, &command);
@@ -101,7 +103,7 @@ impl Serving<'_> {
                 continue;
             };
             let fleet = &self.server.fleet;
-            if let (true, Some(starter)) = (guests.signalled, &fleet.starter) {
+            if let (true, Some(starter)) = (guests.signalled || status != 0, &fleet.starter) {
                 starter.clean_up(&self.server.options.site.here.hurried(), &guests.identities);
             }
             let message = format!(

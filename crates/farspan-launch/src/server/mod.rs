@@ -1,6 +1,7 @@
 //! The I/O around the coordinator: getting nodes, starting agents, connections and the record.
 
 mod allocation;
+mod borrow;
 pub(crate) mod fleet;
 mod guests;
 mod helper;
@@ -51,7 +52,9 @@ pub(crate) fn run(
     variables: &OnceLock<Environment>,
 ) {
     let Ok(mut link) = Link::private(owner, None) else { return };
-    let mut hub = match Hub::new(&slot.name).cannot(|| "listen for the pool's clients") {
+    let lender = options.lender();
+    let name = lender.map_or(slot.name.clone(), |_| crate::loan::waiting_name(&slot));
+    let mut hub = match Hub::new(&name).cannot(|| "listen for the pool's clients") {
         Ok(hub) => hub,
         Err(error) => {
             link.send(&Notice::Closing(error.into()));
@@ -76,6 +79,10 @@ pub(crate) fn run(
         deferred,
     };
     server.open_record();
+    if let Some(lender) = lender {
+        let outcome = server.borrow(lender);
+        return server.end(outcome);
+    }
     let outcome = match server.start(variables) {
         Ok(coordinator) => Serving::new(&mut server, coordinator).run(),
         Err(error) => {
@@ -102,7 +109,10 @@ impl Server {
                 .scheduler
                 .and_then(|scheduler| scheduler.current_job(&site.here))
                 .map(|job| job.id),
-            output: batch.as_ref().map(|batch| batch.output.to_string_lossy().into_owned().into()),
+            output: batch
+                .as_ref()
+                .filter(|batch| !batch.is_loan())
+                .map(|batch| batch.output.to_string_lossy().into_owned().into()),
         };
         self.record.record(None, Event::Opened(opening));
     }
