@@ -62,3 +62,8 @@ pub use per_locale::PerLocale;
 pub use team::Team;
 pub use team::exchange::Outbox;
 pub use testing::{Report, Test, test};
+
+/// The tutorial's program is built and run with the other examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tutorial.md")]
+struct Tutorial;
