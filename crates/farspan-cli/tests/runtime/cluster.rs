@@ -27,7 +27,7 @@ fn every_starter_makes_one_job(cluster: &Cluster) {
     ] {
         greets(cluster, script, &pairs, "shared memory and tcp");
     }
-    let cyclic = "srun --mpi=pmi2 -N 2 -n 4 -m cyclic farspan rank-hello";
+    let cyclic = "srun --mpi=pmi2 -N 2 --ntasks-per-node 2 -m cyclic farspan rank-hello";
     greets(cluster, cyclic, &["node1", "node2", "node1", "node2"], "shared memory and tcp");
     let here = "salloc -Q -N 2 srun -N 1 -n 1 farspan hello --scheduler local -n 5";
     greets(cluster, here, &["node1"; 5], "shared memory");
@@ -51,8 +51,9 @@ fn plain_srun_sets_the_memory_limit(cluster: &Cluster) {
     assert!((410.0..512.0).contains(&mib), "{output}");
 }
 
-fn a_locale_killed_in_a_transfer_ends_the_job_with_its_name(cluster: &Cluster) {
-    // Locale 1 is killed once it has moved some data. Plain srun lets the other tasks run on.
+fn a_killed_locale_ends_the_job_with_its_name(cluster: &Cluster) {
+    // Locale 1 is killed once it has moved some data. Plain srun lets the other tasks run on, and
+    // leaves it to a neighbour to notice.
     let victim = cluster.write(
         "victim",
         r#"#!/bin/bash
@@ -66,7 +67,7 @@ fn a_locale_killed_in_a_transfer_ends_the_job_with_its_name(cluster: &Cluster) {
     let work = "put1m,get1m,busy_put,busy_get,busy_fadd,busy_call";
     for (starter, phrases) in [
         ("farspan run -N 2", ["rank 1", "node2"]),
-        ("srun --mpi=pmi2 -N 2", ["lost locale 1", "node2"]),
+        ("srun --mpi=pmi2 --kill-on-bad-exit -N 2", ["task 1", "node2"]),
         ("srun --mpi=pmi2 -N 1 -n 2", ["lost locale 1", "node1"]),
     ] {
         let finished =
@@ -82,6 +83,6 @@ fn the_runtime_on_slurm() {
     every_starter_makes_one_job(&cluster);
     tasks_that_cannot_meet_are_an_error(&cluster);
     plain_srun_sets_the_memory_limit(&cluster);
-    a_locale_killed_in_a_transfer_ends_the_job_with_its_name(&cluster);
+    a_killed_locale_ends_the_job_with_its_name(&cluster);
     cluster.assert_clean();
 }

@@ -137,10 +137,13 @@ impl Request {
         engine.slots.calls += 1;
         engine.slots[slot].call =
             Some(Outstanding { to, task, charge, object, status: RETURNED, reply: Vec::new() });
-        engine.send(to, Envelope(self.topic, [slot.word(), code, id.unwrap_or(0)]), args.into());
+        let envelope = Envelope(self.topic, [slot.word(), code, id.unwrap_or(0)]);
         // Fast calls that follow one another are packed together.
         if alone || self.topic != Topic::FastCall {
+            engine.send(to, envelope, args.into());
             engine.flush();
+        } else {
+            engine.pack_message(to, envelope, args.into());
         }
         engine.leave();
         Ok(slot)
@@ -181,8 +184,8 @@ impl Incoming {
         }
     }
 
-    fn answer(&self, engine: &mut Engine, (status, bytes): (u64, Vec<u8>)) {
-        engine.send(self.from, Envelope(Topic::Return, [self.words[0], status, 0]), bytes.into());
+    fn answer(&self, status: u64) -> Envelope {
+        Envelope(Topic::Return, [self.words[0], status, 0])
     }
 }
 
@@ -198,9 +201,9 @@ impl Engine {
     pub fn run_fast_call(&mut self, from: usize, words: [u64; 3], args: &[u8]) {
         let call = self.incoming(from, words);
         IN_FAST_BODY.set(true);
-        let reply = call.run(args, |body| body());
+        let (status, reply) = call.run(args, |body| body());
         IN_FAST_BODY.set(false);
-        call.answer(self, reply);
+        self.pack_message(from, call.answer(status), reply.into());
     }
 
     pub fn finish_call(&mut self, [slot, status, _]: [u64; 3], reply: Vec<u8>) {

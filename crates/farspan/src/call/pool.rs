@@ -174,12 +174,12 @@ fn work(may_retire: bool) {
         match work {
             Work::Call { mut call, args, counted } => {
                 COUNTED.set(counted);
-                let reply = call.run(&args, |body| crate::finish(body));
+                let (status, reply) = call.run(&args, |body| crate::finish(body));
                 COUNTED.set(false);
                 call.object = None;
                 engine = job::engine();
                 engine.pool.running -= usize::from(counted);
-                call.answer(&mut engine, reply);
+                engine.send(call.from, call.answer(status), reply.into());
             }
             Work::Dispose(value) => {
                 // The panic has been printed, and there is nobody to return it to.

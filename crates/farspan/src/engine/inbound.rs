@@ -22,6 +22,18 @@ impl Engine {
                     // SAFETY: the sender checked the range against a live region.
                     unsafe { access::write(address, reader.bytes(len).as_ptr(), len) };
                 }
+                Kind::Words => {
+                    for (index, word) in reader
+                        .bytes(WORD * usize::from(detail))
+                        .as_chunks::<WORD>()
+                        .0
+                        .iter()
+                        .enumerate()
+                    {
+                        // SAFETY: as for a put.
+                        unsafe { access::write(address.add(WORD * index), word.as_ptr(), WORD) };
+                    }
+                }
                 Kind::Get => {
                     let len = reader.length(detail);
                     // SAFETY: as for a put; `read` fills the answer.

@@ -14,11 +14,12 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
 use std::task::Waker;
 use std::thread::Thread;
 
 use farspan_fabric::Event;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 pub(crate) use outbound::{Envelope, MAX_INLINE};
 pub(crate) use record::Topic;
@@ -184,28 +185,25 @@ thread_local! {
 
 /// The engine and its lock.
 pub(crate) struct Shared {
-    engine: Mutex<Engine>,
+    /// Every packed operation takes it, so letting go must be a plain store. Contenders yield, then nap.
+    engine: SpinMutex<Engine>,
     /// Threads that want the lock. Those that are merely polling stand back for them.
     contenders: AtomicUsize,
 }
 
 pub(crate) struct Guard<'s> {
-    engine: ManuallyDrop<MutexGuard<'s, Engine>>,
+    engine: ManuallyDrop<SpinMutexGuard<'s, Engine>>,
     shared: &'s Shared,
 }
 
 impl Shared {
     pub fn new(engine: Engine) -> Shared {
-        Shared { engine: Mutex::new(engine), contenders: AtomicUsize::new(0) }
+        Shared { engine: SpinMutex::new(engine), contenders: AtomicUsize::new(0) }
     }
 
     #[inline]
     fn try_lock(&self) -> Option<Guard<'_>> {
-        let engine = match self.engine.try_lock() {
-            Ok(engine) => engine,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
+        let engine = self.engine.try_lock()?;
         Some(Guard { engine: ManuallyDrop::new(engine), shared: self })
     }
 
@@ -221,9 +219,24 @@ impl Shared {
             "the body of a fast call must not communicate; use `on` instead"
         );
         self.contenders.fetch_add(1, Ordering::Relaxed);
-        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut attempts = 0u32;
+        let guard = loop {
+            match attempts {
+                0..64 => std::hint::spin_loop(),
+                64..68 => std::thread::yield_now(),
+                _ => std::thread::sleep(std::time::Duration::from_micros(
+                    (attempts / 4).min(1000).into(),
+                )),
+            }
+            attempts = attempts.saturating_add(1);
+            if !self.engine.is_locked()
+                && let Some(guard) = self.try_lock()
+            {
+                break guard;
+            }
+        };
         self.contenders.fetch_sub(1, Ordering::Relaxed);
-        Guard { engine: ManuallyDrop::new(engine), shared: self }
+        guard
     }
 }
 

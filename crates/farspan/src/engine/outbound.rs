@@ -30,8 +30,17 @@ enum Sealed {
     Stream(Vec<u8>, usize),
 }
 
+/// The last `Words` record of an open packet: the address and the place that follow it, and its count.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Run {
+    pub address: u64,
+    pub end: usize,
+    pub words: u8,
+}
+
 #[derive(Default)]
 pub(super) struct Peer {
+    pub run: Run,
     pub open: Vec<u8>,
     /// What `open` may still take. A request counts as its answer if that is longer.
     room: usize,
@@ -138,7 +147,7 @@ impl Engine {
         }
         let peer = &mut self.outboxes.peers[to];
         peer.open = self.outboxes.spare.pop().unwrap_or_else(|| Vec::with_capacity(PACKET));
-        peer.room = ROOM;
+        (peer.room, peer.run) = (ROOM, Run::default());
         if !std::mem::replace(&mut peer.waiting, true) {
             self.outboxes.waiting.push(to);
         }
@@ -179,8 +188,35 @@ impl Engine {
         self.slots.next_ticket()
     }
 
-    /// Queues a message of any length. It leaves at the next flush.
-    pub fn send(&mut self, to: usize, Envelope(topic, words): Envelope, bytes: Cow<'_, [u8]>) {
+    /// Sends a message of any length: at once if nothing is ahead of it, else at the next flush.
+    #[inline]
+    pub fn send(
+        &mut self,
+        to: usize,
+        envelope @ Envelope(topic, [a, b, c]): Envelope,
+        bytes: Cow<'_, [u8]>,
+    ) {
+        if bytes.len() <= MAX_INLINE && !self.outboxes.peers[to].waiting {
+            let head = [
+                header(Kind::Message, topic as u8, bytes.len() as u64),
+                a.to_ne_bytes(),
+                b.to_ne_bytes(),
+                c.to_ne_bytes(),
+            ];
+            if self.transmit(to, head.as_flattened(), &bytes, topic != Topic::Letter) {
+                return;
+            }
+        }
+        self.pack_message(to, envelope, bytes);
+    }
+
+    /// Queues a message that can wait for company. It leaves at the next flush.
+    pub fn pack_message(
+        &mut self,
+        to: usize,
+        Envelope(topic, words): Envelope,
+        bytes: Cow<'_, [u8]>,
+    ) {
         let len = bytes.len();
         let start = |engine: &mut Engine, kind, rest: &[u8]| {
             let peer = engine.reserve(to, ENVELOPE + rest.len());
@@ -228,15 +264,16 @@ impl Engine {
     }
 
     fn send_waiting(&mut self, to: usize) -> bool {
-        let mut sent = false;
+        let (mut sent, urgent) = (false, self.outboxes.peers[to].urgent);
         while let Some(mut sealed) = self.outboxes.peers[to].sealed.pop_front() {
             let finished = match &mut sealed {
-                Sealed::Packet(packet) => self.transmit(to, &[], packet),
+                Sealed::Packet(packet) => self.transmit(to, &[], packet, urgent),
                 Sealed::Stream(bytes, done) => bytes[*done..].chunks(ROOM).all(|fragment| {
                     let taken = self.transmit(
                         to,
                         &header(Kind::Fragment, 0, fragment.len() as u64),
                         fragment,
+                        urgent,
                     );
                     *done += if taken { fragment.len() } else { 0 };
                     sent |= taken;
@@ -255,7 +292,7 @@ impl Engine {
         }
         // The open packet stays open if it is refused, so that a stalled locale's packets fill up.
         let packet = std::mem::take(&mut self.outboxes.peers[to].open);
-        if packet.is_empty() || !self.transmit(to, &[], &packet) {
+        if packet.is_empty() || !self.transmit(to, &[], &packet, urgent) {
             self.outboxes.peers[to].open = packet;
             return sent;
         }
@@ -271,11 +308,10 @@ impl Engine {
         }
     }
 
-    fn transmit(&mut self, to: usize, head: &[u8], body: &[u8]) -> bool {
+    #[inline]
+    fn transmit(&mut self, to: usize, head: &[u8], body: &[u8], urgent: bool) -> bool {
         let outcome = if self.node.reaches(to) {
-            self.node
-                .try_send(to, head, body, self.outboxes.peers[to].urgent)
-                .map_err(|error| error.to_string())
+            self.node.try_send(to, head, body, urgent).map_err(|error| error.to_string())
         } else {
             self.network().try_send(to, head, body).map_err(|error| error.to_string())
         };

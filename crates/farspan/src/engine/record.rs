@@ -26,6 +26,8 @@ byte_enum! {
     Kind {
         /// Address; a length (see [`Reader::length`]); the bytes.
         Put,
+        /// Address; the detail counts them; words for consecutive addresses.
+        Words,
         /// Address; a length. Answered by `Data`.
         Get,
         /// Address; the element size and count; an index of 4 bytes for each. Answered by `Data`.
@@ -57,7 +59,7 @@ byte_enum! {
 #[inline(always)]
 pub(super) fn header(kind: Kind, detail: u8, value: u64) -> [u8; WORD] {
     debug_assert!(value >> 48 == 0);
-    (kind as u64 | u64::from(detail) << 8 | value << 16).to_ne_bytes()
+    (kind as u64 | u64::from(detail) << 8 | value << 16).to_le_bytes()
 }
 
 /// Appends the start of a `Put` or `Get`.
@@ -96,7 +98,7 @@ impl<'p> Reader<'p> {
 
     #[inline(always)]
     pub fn header(&mut self) -> (Kind, u8, u64) {
-        let word = self.word();
+        let word = u64::from_le(self.word());
         (Kind::decode(word as u8), (word >> 8) as u8, word >> 16)
     }
 

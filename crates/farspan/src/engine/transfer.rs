@@ -5,7 +5,7 @@
 
 use farspan_fabric::{Atomic, AtomicType, Direction, Window};
 
-use super::outbound::ROOM;
+use super::outbound::{ROOM, Run};
 use super::record::{self, Kind, WORD, header};
 use super::{Engine, Guard, Rest, SlotId, Then};
 
@@ -39,6 +39,24 @@ impl Engine {
         let packet = &mut self.reserve_unordered(target.locale, 2 * WORD + bytes.len()).open;
         record::write_access(packet, Kind::Put, target.address, bytes.len());
         packet.extend_from_slice(bytes);
+    }
+
+    /// A put of one word. One that continues the record before it joins that record.
+    #[inline(always)]
+    pub fn pack_word(&mut self, target: Target, word: [u8; WORD]) {
+        let peer = self.reserve_unordered(target.locale, 2 * WORD);
+        let (len, Run { address, end, words }) = (peer.open.len(), peer.run);
+        let words = if (address, end) == (target.address, len) && words < u8::MAX {
+            // The count is the second byte of the record.
+            peer.open[len - WORD * usize::from(words) - WORD + 1] = words + 1;
+            peer.open.extend_from_slice(&word);
+            words + 1
+        } else {
+            peer.open
+                .extend_from_slice([header(Kind::Words, 1, target.address), word].as_flattened());
+            1
+        };
+        peer.run = Run { address: target.address + WORD as u64, end: peer.open.len(), words };
     }
 
     /// # Safety

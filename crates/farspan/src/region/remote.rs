@@ -131,7 +131,7 @@ impl Remote<'_> {
             return unsafe { access::write(self.pointer(), word.as_ptr(), 8) };
         }
         let mut engine = job.engine.lock();
-        engine.pack_put(self.target(), &word);
+        engine.pack_word(self.target(), word);
         engine.leave();
     }
 

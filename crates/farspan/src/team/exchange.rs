@@ -189,7 +189,8 @@ impl<'p> Lanes<'p> {
             let (count, mut engine) =
                 (std::mem::take(&mut self.accounts[rank].applied) as u8, job::engine());
             // It leaves with the next batch.
-            self.round.post(&mut engine, rank, RECEIPT, [count][..].into());
+            let (to, envelope) = self.round.address(rank, RECEIPT, 1);
+            engine.pack_message(to, envelope, [count][..].into());
             engine.leave();
         }
         Ok(())

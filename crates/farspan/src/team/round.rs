@@ -70,13 +70,22 @@ impl Round<'_> {
         format!("{} reached {}", job::get().name(job::get().here), self.describe())
     }
 
-    /// Queues a letter for the member with this rank. It leaves at the next flush or wait.
-    pub fn post(&self, engine: &mut Engine, rank: usize, tag: u16, bytes: Cow<'_, [u8]>) {
+    /// Counts a letter for the member with this rank, and gives its locale and envelope.
+    #[inline]
+    pub fn address(&self, rank: usize, tag: u16, len: usize) -> (usize, Envelope) {
         let to = self.team.members[rank];
-        job::get().count(Activity::Collective, to, bytes.len());
-        engine.send(to, post::envelope(self.team.id, self.sequence, tag, self.signature), bytes);
+        job::get().count(Activity::Collective, to, len);
+        (to, post::envelope(self.team.id, self.sequence, tag, self.signature))
     }
 
+    /// Sends a letter to the member with this rank, by the next flush or wait.
+    #[inline]
+    pub fn post(&self, engine: &mut Engine, rank: usize, tag: u16, bytes: Cow<'_, [u8]>) {
+        let (to, envelope) = self.address(rank, tag, bytes.len());
+        engine.send(to, envelope, bytes);
+    }
+
+    #[inline]
     fn find(&self, engine: &mut Engine, wanted: &impl Fn(&Letter) -> bool) -> Option<Found> {
         let post = &mut engine.post;
         if let Some(why) = post.failures.get(&self.team.family) {
@@ -88,7 +97,8 @@ impl Round<'_> {
             .letters
             .iter()
             .position(|it| ours(it) && (it.signature != self.signature || wanted(it)))?;
-        let letter = post.letters.remove(place)?;
+        let letter =
+            if place == 0 { post.letters.pop_front() } else { post.letters.remove(place) }?;
         Some(if letter.signature == self.signature || letter.tag == MISMATCH {
             Found::Letter(letter)
         } else {
@@ -96,9 +106,17 @@ impl Round<'_> {
         })
     }
 
+    #[inline]
     fn accept(&self, found: Found) -> Result<Letter> {
         match found {
             Found::Letter(letter) if letter.tag != MISMATCH => Ok(letter),
+            trouble => self.resolve(trouble),
+        }
+    }
+
+    #[cold]
+    fn resolve(&self, trouble: Found) -> Result<Letter> {
+        match trouble {
             Found::Letter(theirs) => {
                 let mut both =
                     [self.whereabouts(), String::from_utf8_lossy(&theirs.bytes).into_owned()];

@@ -35,14 +35,14 @@ impl Network {
         }
     }
 
-    /// `head` has at most 8 bytes.
+    /// `head` has at most 32 bytes.
     pub fn try_send(
         &mut self,
         to: usize,
         head: &[u8],
         body: &[u8],
     ) -> farspan_fabric::Result<bool> {
-        let mut start = [0; HEADER + 8];
+        let mut start = [0; HEADER + 32];
         start[..16].copy_from_slice(&self.token.to_le_bytes());
         start[16..20].copy_from_slice(&self.here.to_le_bytes());
         start[20..24].copy_from_slice(&self.sent[to].0.to_le_bytes());

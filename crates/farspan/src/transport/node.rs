@@ -69,6 +69,7 @@ impl Node {
         self.neighbours[locale].is_some()
     }
 
+    #[inline]
     fn open(&mut self, locale: usize) -> io::Result<&mut (&'static Inbox, File)> {
         let Neighbour { address, open } =
             self.neighbours[locale].as_mut().expect("the locale is on this node");
@@ -88,6 +89,7 @@ impl Node {
     }
 
     /// An `urgent` packet interrupts a locale that is computing; any other waits until it looks.
+    #[inline]
     pub fn try_send(
         &mut self,
         to: usize,

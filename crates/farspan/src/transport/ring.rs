@@ -94,6 +94,7 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
     }
 
     /// Appends `head` and `body` as one packet, or returns false if there is no room.
+    #[inline]
     pub fn push(&self, sender: u32, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         let size = if len > INLINE { len.next_multiple_of(64) } else { 0 };

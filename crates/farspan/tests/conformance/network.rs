@@ -2,13 +2,15 @@
 
 use std::io::Write;
 use std::net::{SocketAddrV4, TcpStream};
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use farspan::{Block, SharedArray, locale, on};
 use farspan_fabric::Query;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{job, own_memory, says, without_the_runtime};
+use crate::{fails_saying, job, own_memory, says, without_the_runtime};
 
 /// Stops a locale of this job until dropped.
 struct Stopped(Pid);
@@ -73,6 +75,35 @@ fn unordered_operations_to_a_stopped_locale_wait_for_it() {
         }
         team.barrier()
     });
+}
+
+#[test]
+fn a_locale_that_dies_in_a_transfer_is_named_with_no_help_from_the_starter() {
+    let program = |team: &farspan::Team| {
+        let array = SharedArray::<u8>::zeroed(team, Block(2 << 20))?;
+        if team.rank() == 1 {
+            // While something holds the starter's socket open, the starter sees no death.
+            let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
+            Command::new("cat")
+                .stdin(socket)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .map(std::mem::forget)?;
+        }
+        let process = team.broadcast(1, std::process::id)?;
+        if team.rank() == 0 {
+            let stopped = std::mem::ManuallyDrop::new(Stopped::new(process));
+            let read = array.start_read(1 << 20, vec![0; 1 << 20]);
+            kill_process(stopped.0, Signal::KILL).unwrap();
+            read.wait()?;
+        }
+        team.barrier()
+    };
+    job(2, "tcp").check(
+        || farspan::run_spmd(program),
+        fails_saying(&["lost locale 1 on", "has probably ended"]),
+    );
 }
 
 /// The addresses on which this process listens for TCP.
