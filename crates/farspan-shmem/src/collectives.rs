@@ -12,9 +12,6 @@ use crate::memory::Spaced;
 use crate::rma;
 use crate::teams::Group;
 
-/// From this many bytes for each PE, gets are worth their barriers.
-pub const LONG: usize = 8 << 10;
-
 pub fn barrier(call: Call, group: &Group) {
     call.check(lock(&group.team).barrier());
 }
@@ -60,6 +57,11 @@ impl<'g> Buffers<'g> {
         if source_len > 0 && !pe.memory.is_constant(self.source, source_len, pe.me) {
             pe.memory.locate(self.call, "source", self.source, source_len, pe.me);
         }
+    }
+
+    /// From this many bytes for each PE, gets are worth their barriers.
+    pub fn long(&self) -> usize {
+        if self.group.is_on_one_node { 1 << 10 } else { 64 << 10 }
     }
 
     /// Begins a long collective: past this, every PE's source is ready.
@@ -113,7 +115,7 @@ impl<'g> Buffers<'g> {
         let distance = (self.group.rank + members - root) % members;
         let receives = distance > 0 || to_root_too;
         self.check(if receives { len } else { 0 }, if distance == 0 { len } else { 0 });
-        if len < LONG {
+        if len < self.long() {
             let mut bytes = if distance == 0 { self.source(len).to_vec() } else { vec![0; len] };
             call.check(lock(&self.group.team).broadcast_slice(root, &mut bytes));
             return if receives {
@@ -149,7 +151,7 @@ impl<'g> Buffers<'g> {
     pub fn collect(&self) {
         self.check(0, self.len);
         let lens = self.call.check(lock(&self.group.team).all_gather(self.len));
-        if lens.iter().any(|&len| len >= LONG) {
+        if lens.iter().any(|&len| len >= self.long()) {
             return self.pull_parts(&lens);
         }
         self.check(lens.iter().sum(), 0);
@@ -159,7 +161,7 @@ impl<'g> Buffers<'g> {
     pub fn fcollect(&self) {
         let members = self.group.members.len();
         self.check(self.len.saturating_mul(members), self.len);
-        if self.len < LONG {
+        if self.len < self.long() {
             return self.store_equal(&self.gather_parts());
         }
         self.begin(0);
@@ -191,7 +193,7 @@ impl<'g> Buffers<'g> {
         };
         let (dest, source) = (whole(self.dest, dst), whole(self.source, sst));
         self.check(dest.extent().1, source.extent().1);
-        if len < LONG && (dst, sst) == (1, 1) {
+        if len < self.long() && (dst, sst) == (1, 1) {
             let source = self.source(len * members);
             let parts: Vec<_> = (0..members).map(|rank| &source[rank * len..][..len]).collect();
             return self.store_equal(&call.check(lock(&self.group.team).all_to_all(&parts)));

@@ -5,7 +5,6 @@ use std::ptr::null_mut;
 
 use crate::allocator::{Allocator, GRAIN};
 use crate::call::{Call, lock};
-use crate::memory::HEAP_ALIGNMENT;
 
 pub struct Heap {
     allocator: Allocator,
@@ -86,11 +85,12 @@ pub fn allocate_aligned(call: Call, alignment: usize, size: usize) -> *mut u8 {
     if size > 0 && !alignment.is_power_of_two() {
         call.fail(format_args!("alignment is {alignment}, which is not a power of two"));
     }
-    if size > 0 && alignment > HEAP_ALIGNMENT {
+    let limit = pe.memory.heap_alignment();
+    if size > 0 && alignment > limit {
         agree(call, None, size, alignment);
         if pe.me == 0 {
             call.say(format_args!(
-                "returns NULL for an alignment of {alignment}: the limit is {HEAP_ALIGNMENT}"
+                "returns NULL for an alignment of {alignment}: the limit is {limit}"
             ));
         }
         return null_mut();

@@ -9,9 +9,8 @@ use farspan::{Error, Team};
 use crate::call::Call;
 use crate::os::Executable;
 
-/// The runtime aligns a region of this size or more to it, so it is the largest alignment that an offset
-/// has on every PE.
-pub const HEAP_ALIGNMENT: usize = 2 << 20;
+/// The heap is a multiple of this, from which size the runtime aligns a region to more than a page.
+const HEAP_UNIT: usize = 2 << 20;
 
 pub struct Memory {
     heap: Region,
@@ -62,7 +61,7 @@ fn offset_within(range: Range<usize>, address: *const u8, len: usize) -> Option<
 /// Pages are allocated as they are touched, so a program that needs less of the default loses nothing.
 fn allocate_heap(world: &Team, wanted: Option<u64>, budget: u64) -> Result<Region, String> {
     let allocate = |bytes: u64| {
-        let len = (bytes as usize).max(1).checked_next_multiple_of(HEAP_ALIGNMENT);
+        let len = (bytes as usize).max(1).checked_next_multiple_of(HEAP_UNIT);
         Region::allocate(world, len.unwrap_or(usize::MAX), Commit::Lazily)
     };
     let mut bytes = wanted.unwrap_or(budget / 2);
@@ -110,6 +109,11 @@ impl Memory {
             constants,
             twins: (0..all.len()).map(|pe| members.binary_search(&pe).ok()).collect(),
         })
+    }
+
+    /// The alignment that the start of the heap has on every PE.
+    pub fn heap_alignment(&self) -> usize {
+        1 << self.heap_len.min(1 << 30).ilog2()
     }
 
     pub fn in_heap(&self, offset: usize) -> *mut u8 {

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use farspan::raw::Completion;
 
 use crate::call::{Call, lock};
-use crate::collectives::{Buffers, LONG};
+use crate::collectives::Buffers;
 use crate::rma;
 use crate::teams::Group;
 
@@ -41,7 +41,7 @@ pub unsafe fn all<T: Pod + Send>(
     // SAFETY: passed on to the program.
     let buffers = unsafe { Buffers::new(call, group, dest, source, count) };
     buffers.check(buffers.len, buffers.len);
-    if buffers.len / group.members.len() >= LONG / 4 {
+    if buffers.len / group.members.len() >= buffers.long() / 2 {
         return in_shares(&buffers, combine);
     }
     let mut values: &mut [T] = &mut [];

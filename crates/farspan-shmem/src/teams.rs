@@ -28,6 +28,7 @@ pub struct Group {
     /// The world number of each rank.
     pub members: Box<[usize]>,
     pub rank: usize,
+    pub is_on_one_node: bool,
     config: Config,
     /// How many teams have been split from it, on which all its members agree.
     children: AtomicU64,
@@ -48,6 +49,7 @@ impl Group {
         Group {
             members: (0..team.size()).map(|rank| team.locale(rank).index()).collect(),
             rank: team.rank(),
+            is_on_one_node: (0..team.size()).all(|rank| team.locale(rank).shares_memory()),
             team: Mutex::new(team),
             config,
             children: AtomicU64::new(0),
