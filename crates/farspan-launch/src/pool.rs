@@ -1,8 +1,9 @@
 //! A pool, as the process that holds it sees it.
 
+use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -73,7 +74,22 @@ pub struct Pool {
     state_dir: PathBuf,
     client: Client,
     server: Option<JoinHandle<()>>,
-    variables: Arc<OnceLock<Environment>>,
+    common: Arc<Common>,
+}
+
+/// What a pool's thread shares with the rest of its process.
+#[derive(Default)]
+pub(crate) struct Common {
+    /// The environment of the job that the pool is in.
+    pub variables: OnceLock<Environment>,
+    /// Output for the pool's own client, which is spared a trip through the socket.
+    handed_over: Mutex<VecDeque<Notice>>,
+}
+
+impl Common {
+    pub fn handed_over(&self) -> MutexGuard<'_, VecDeque<Notice>> {
+        self.handed_over.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Pool {
@@ -87,18 +103,19 @@ impl Pool {
         let (name, state_dir) = (slot.name.clone(), options.settings.state_dir.clone());
 
         let (ours, theirs) = UnixStream::pair().cannot(|| "make a socket")?;
-        let client = Client::over(Link::private(ours, None).cannot(|| "make a socket")?);
+        let common = Arc::default();
+        let client =
+            Client::over(Link::private(ours, None).cannot(|| "make a socket")?).sharing(&common);
         client.send(Order::Own);
-        let variables = Arc::default();
-        let shared = Arc::clone(&variables);
+        let shared = Arc::clone(&common);
         let server =
-            std::thread::Builder::new().spawn(move || server::run(options, slot, theirs, &shared));
+            std::thread::Builder::new().spawn(move || server::run(options, slot, theirs, shared));
         Ok(Self {
             name,
             state_dir,
             client,
             server: Some(server.cannot(|| "start a thread")?),
-            variables,
+            common,
         })
     }
 
@@ -115,7 +132,8 @@ impl Pool {
     /// The environment for a command that is to use the pool, once that is ready: the caller's,
     /// with the variables of an allocation that was asked for.
     pub fn environment(&self) -> Environment {
-        let mut environment = self.variables.get().cloned().unwrap_or_else(Environment::current);
+        let mut environment =
+            self.common.variables.get().cloned().unwrap_or_else(Environment::current);
         environment.remove("FARSPAN_STEP");
         environment.set("FARSPAN_POOL", &self.name);
         environment.set("FARSPAN_STATE_DIR", &self.state_dir);

@@ -292,6 +292,9 @@ pub enum Notice {
     Unknown(StepId),
     /// The pool's id, and its nodes.
     Described(String, Vec<Node>),
+    /// The real notice was handed over in memory. [`crate::Client::receive`] gives that one.
+    #[doc(hidden)]
+    HandedOver,
     /// The pool is ending, and why.
     Closing(Outcome),
 }

@@ -14,6 +14,7 @@ use farspan_plan::Node;
 
 use crate::net::{Link, Ticket};
 use crate::os::{self, Waits};
+use crate::pool::Common;
 use crate::protocol::Greeting;
 use crate::record::{Slot, Store};
 use crate::server::TICKET_FILE;
@@ -57,13 +58,22 @@ impl Sender {
 /// A connection to a pool. Its attached steps are stopped when it and its senders are gone.
 pub struct Client {
     sender: Sender,
+    common: Arc<Common>,
 }
 
 impl Client {
     pub(crate) fn over(mut link: Link) -> Self {
         link.greet(&Greeting::Client);
         let socket = link.input().try_clone_to_owned().ok();
-        Self { sender: Sender(Arc::new(Shared { link: Mutex::new(link), socket })) }
+        Self {
+            sender: Sender(Arc::new(Shared { link: Mutex::new(link), socket })),
+            common: Arc::default(),
+        }
+    }
+
+    /// For the client in the pool's own process.
+    pub(crate) fn sharing(self, common: &Arc<Common>) -> Self {
+        Self { common: Arc::clone(common), ..self }
     }
 
     /// The pool that this process is in, if it is in one.
@@ -116,8 +126,10 @@ impl Client {
         };
         loop {
             let mut link = self.sender.link();
-            if let Some(notice) = link.receive().map_err(lost)? {
-                return Ok(Some(notice));
+            match link.receive().map_err(lost)? {
+                Some(Notice::HandedOver) => return Ok(self.common.handed_over().pop_front()),
+                Some(notice) => return Ok(Some(notice)),
+                None => {}
             }
             if link.fill().map_err(lost)? {
                 continue;

@@ -9,7 +9,7 @@ mod hub;
 mod serve;
 
 use std::os::unix::net::UnixStream;
-use std::sync::OnceLock;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allocation::Holding;
@@ -21,9 +21,10 @@ use serve::Serving;
 
 use crate::coordinator::{Coordinator, Setup};
 use crate::net::Link;
+use crate::pool::Common;
 use crate::protocol::{Notice, Order, ToAgent, Welcome};
 use crate::record::{Event, FORMAT, NodeRecord, Opening, Slot, Writer};
-use crate::{Context, Environment, Error, Here, Outcome, PoolOptions, Purpose, Result, site};
+use crate::{Context, Error, Here, Outcome, PoolOptions, Purpose, Result, site};
 
 /// The file, in a running job's directory, by which its owner can reach it from another machine.
 pub(crate) const TICKET_FILE: &str = "ticket";
@@ -34,6 +35,7 @@ pub(crate) struct Server {
     id: String,
     hub: Hub,
     owner: PeerId,
+    common: Arc<Common>,
     record: Writer,
     record_failed: bool,
     holding: Option<Holding>,
@@ -44,13 +46,8 @@ pub(crate) struct Server {
     deferred: Vec<(PeerId, Input)>,
 }
 
-/// Runs a pool from start to finish. `variables` is given the environment of the job that it is in.
-pub(crate) fn run(
-    options: PoolOptions,
-    slot: Slot,
-    owner: UnixStream,
-    variables: &OnceLock<Environment>,
-) {
+/// Runs a pool from start to finish.
+pub(crate) fn run(options: PoolOptions, slot: Slot, owner: UnixStream, common: Arc<Common>) {
     let Ok(mut link) = Link::private(owner, None) else { return };
     let lender = options.lender();
     let name = lender.map_or(slot.name.clone(), |_| crate::loan::waiting_name(&slot));
@@ -71,6 +68,7 @@ pub(crate) fn run(
         id,
         hub,
         owner,
+        common,
         record,
         record_failed: false,
         holding: None,
@@ -83,7 +81,7 @@ pub(crate) fn run(
         let outcome = server.borrow(lender);
         return server.end(outcome);
     }
-    let outcome = match server.start(variables) {
+    let outcome = match server.start() {
         Ok(coordinator) => Serving::new(&mut server, coordinator).run(),
         Err(error) => {
             server.hub.send(owner, &Notice::Closing(error.clone().into()));
@@ -151,7 +149,7 @@ impl Server {
         Ok(others)
     }
 
-    fn start(&mut self, variables: &OnceLock<Environment>) -> Result<Coordinator> {
+    fn start(&mut self) -> Result<Coordinator> {
         let limit = self.options.own_time_limit().filter(|_| self.options.purpose == Purpose::Pool);
         let own_job = self.options.batch.is_some() || self.options.site.needs_allocation();
         self.fleet.starter = self.options.site.starter()?;
@@ -161,7 +159,7 @@ impl Server {
             self.options.site.here = Here::with(self.allocate(scheduler)?);
         }
         let (site, request) = (self.options.site.clone(), self.options.request.clone());
-        variables.get_or_init(|| site.here.environment().clone());
+        self.common.variables.get_or_init(|| site.here.environment().clone());
         let mut allocation = site.allocation()?;
         self.fleet.hosts = site.hosts_for(&allocation, &request.shape)?;
         self.fleet.allocation = allocation.clone();

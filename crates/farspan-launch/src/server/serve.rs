@@ -9,7 +9,7 @@ use super::Server;
 use super::guests::Guests;
 use super::hub::{Input, PeerId};
 use crate::coordinator::{AgentId, ClientId, Coordinator, Effect};
-use crate::protocol::{FromAgent, Order, Report, ToAgent};
+use crate::protocol::{FromAgent, Notice, Order, Report, ToAgent};
 use crate::{Outcome, StepId, jobs};
 
 pub struct Serving<'a> {
@@ -146,6 +146,12 @@ impl<'a> Serving<'a> {
                 match effect {
                     Effect::Agent(agent, order) => {
                         self.server.hub.send(self.peer_of(agent), &order)
+                    }
+                    Effect::Client(client, output @ Notice::Output(..))
+                        if client == self.server.owner as ClientId =>
+                    {
+                        self.server.common.handed_over().push_back(output);
+                        self.server.hub.send(self.server.owner, &Notice::HandedOver);
                     }
                     Effect::Client(client, notice) => match self.relayed.get(&client) {
                         Some(&(relay, number)) => {
