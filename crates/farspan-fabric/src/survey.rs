@@ -249,6 +249,8 @@ fn provider_defaults(query: &Query) -> Vec<(&'static str, String)> {
         ("FI_OFI_RXM_CM_PROGRESS_INTERVAL", "500".into()),
         // Over tcp, ofi_rxm then sends a full message without a handshake. It ignores this elsewhere.
         ("FI_OFI_RXM_EAGER_LIMIT", MAX_MESSAGE.to_string()),
+        // Over tcp the default is 4,096 buffers, which take 50 MB more.
+        ("FI_OFI_RXM_MSG_RX_SIZE", "128".into()),
         ("FI_PSM3_UUID", uuid.clone()),
         ("FI_OPX_UUID", uuid),
         ("PSM3_NO_CPUAFFINITY", "1".into()),

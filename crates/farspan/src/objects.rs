@@ -44,6 +44,8 @@ pub(crate) struct Objects {
     live: BTreeMap<u64, Object>,
     /// Objects to release, each once the transfers before a ticket are complete.
     releasing: VecDeque<(u64, u64)>,
+    /// Set once other locales may have left the job, and so cannot be told anything.
+    pub abandoned: bool,
 }
 
 /// Objects whose handle was dropped. A fast call's body can do that while the engine is locked.
@@ -76,6 +78,9 @@ impl Drop for Lease {
         ANY_DROPPED.store(true, Ordering::Release);
         if !IN_FAST_BODY.get() {
             let mut engine = job::engine();
+            if engine.objects.abandoned {
+                return;
+            }
             engine.release_dropped();
             engine.flush();
             engine.watchdog.remind();
@@ -84,6 +89,11 @@ impl Drop for Lease {
 }
 
 impl Objects {
+    /// The per-locale values that are left when the job ends.
+    pub fn take_values(&mut self) -> Vec<Value> {
+        self.live.values_mut().filter_map(|object| object.contents.value.take()).collect()
+    }
+
     pub fn value(&self, id: u64) -> Option<Value> {
         self.live.get(&id)?.contents.value.clone()
     }
@@ -100,7 +110,7 @@ impl Engine {
     fn release_what_is_unused(&mut self) {
         ANY_DROPPED.store(false, Ordering::Relaxed);
         let dropped = std::mem::take(&mut *DROPPED.lock().unwrap_or_else(PoisonError::into_inner));
-        if self.closing {
+        if self.objects.abandoned {
             return;
         }
         for id in dropped {
@@ -124,7 +134,7 @@ impl Engine {
         // A creation that failed part-way can leave the home without the object.
         let Some(object) = self.objects.live.get_mut(&id) else { return };
         object.releases += 1;
-        if object.releases == object.members.len() && !self.closing {
+        if object.releases == object.members.len() && !self.objects.abandoned {
             for &member in object.members.clone().iter() {
                 self.send(member, Envelope(Topic::Free, [id, 0, 0]), [][..].into());
             }

@@ -170,6 +170,7 @@ impl Engine {
     /// Leaves the job, once no locale will send anything more.
     pub fn close(&mut self) {
         self.network = None;
+        self.afterwards.push(Afterwards::Drop(Box::new(self.objects.take_values())));
         self.node.inbox.finished.store(true, Ordering::Release);
     }
 

@@ -85,6 +85,7 @@ pub(crate) fn finalize() -> Result<()> {
     let job = job::get();
     drain();
     stats::report();
+    job.engine.lock().objects.abandoned = true;
     Team::farewell().barrier()?;
     let mut engine = job.engine.lock();
     engine.closing = true;
