@@ -74,7 +74,10 @@ pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: 
         size: usize,
         groups: &[[[u8; 4]; N]],
     ) {
-        for &group in groups {
+        for (place, &group) in groups.iter().enumerate() {
+            for later in groups.get(place + LOOKAHEAD / N).into_iter().flatten() {
+                prefetch(shared.wrapping_add(u32::from_ne_bytes(*later) as usize * size));
+            }
             for index in group {
                 // SAFETY: passed on to the caller.
                 unsafe {
@@ -96,6 +99,9 @@ pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: 
     }
     fence(Acquire);
 }
+
+/// How many elements ahead a gather prefetches.
+const LOOKAHEAD: usize = 64;
 
 /// Starts loading a cache line. Any address will do.
 #[inline(always)]

@@ -41,7 +41,8 @@ pub(crate) enum Rest {
 /// What a thread has learned of its CPU.
 #[derive(Clone, Copy, Default)]
 struct Habits {
-    cpu_is_shared: bool,
+    /// Above zero while the CPU is taken to be shared. One quick yield proves little, so it counts down.
+    sharing: u32,
     /// The number of waits in which to sleep without yielding, and how many it will be next time.
     sleepy_waits: u32,
     penalty: u32,
@@ -87,7 +88,7 @@ impl Pace {
         let before = Instant::now();
         thread::yield_now();
         let (taken, habits) = (before.elapsed(), &mut self.habits);
-        habits.cpu_is_shared = taken > SHARED_YIELD;
+        habits.sharing = if taken > SHARED_YIELD { 64 } else { habits.sharing.saturating_sub(1) };
         if taken > COSTLY_YIELD {
             habits.penalty = (2 * habits.penalty + 2).min(256);
             habits.sleepy_waits = habits.penalty;
@@ -145,7 +146,7 @@ impl Guard<'_> {
         // A neighbour's answer often comes in less time than it takes to read the clock twice.
         let brisk = self.network.is_none()
             && self.watchdog.can_go_unattended()
-            && !HABITS.get().cpu_is_shared;
+            && HABITS.get().sharing == 0;
         for _ in 0..if brisk { 4 * POLLS } else { 0 } {
             if self.poll() && ready(&mut self) {
                 return self.depart();
@@ -158,8 +159,7 @@ impl Guard<'_> {
         loop {
             // Reading the clock costs more than polling shared memory does.
             let mut active = false;
-            let polls =
-                if engine.network.is_some() || pace.habits.cpu_is_shared { 1 } else { POLLS };
+            let polls = if engine.network.is_some() || pace.habits.sharing > 0 { 1 } else { POLLS };
             let done = (0..polls).any(|_| {
                 active |= engine.poll();
                 ready(&mut engine)
@@ -177,7 +177,7 @@ impl Guard<'_> {
                 pace.last_event = now;
             }
             let quiet_for = now - pace.last_event;
-            let spin = quiet_for < SPIN && !pace.habits.cpu_is_shared;
+            let spin = quiet_for < SPIN && pace.habits.sharing == 0;
             let surplus = matches!(rest, Rest::Idle) && engine.pool.others_are_looking();
             if surplus
                 || (!spin && !active && (pace.habits.sleepy_waits > 0 || quiet_for > pace.patience))
