@@ -48,7 +48,7 @@ pub fn sources<'a>(filler: &'a Filler) -> impl Iterator<Item = (PathBuf, &'a Pla
 }
 
 /// The names of the files that a member is given.
-pub fn names<'a>(filler: &'a Filler) -> impl Iterator<Item = OsString> {
+pub fn names(filler: &Filler) -> impl Iterator<Item = OsString> {
     let templates = filler.task.texts.templates.iter().map(|template| template.name.clone());
     sources(filler).map(|(path, _)| path.file_name().unwrap_or_default().into()).chain(templates)
 }

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use farspan_launch::Result;
 use farspan_launch::settings::suggest;
+use farspan_launch::{Mpi, Result};
 use farspan_plan::{Shape, Sharing, time};
 
 use crate::files::Template;
@@ -26,6 +26,7 @@ const COMMON_KEYS: &[&str] = &[
     "ports",
     "overlap",
     "persistent",
+    "mpi",
 ];
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 const MOST_PORTS: usize = 64;
@@ -116,6 +117,7 @@ pub struct Task {
     pub ports: Vec<String>,
     pub(crate) place: Place,
     pub(crate) sharing: Sharing,
+    pub(crate) mpi: Mpi,
     pub(crate) hosts: Vec<String>,
     pub(crate) time: Option<Duration>,
     pub(crate) retries: u32,
@@ -155,6 +157,7 @@ impl Task {
             after: dependencies(flow, &keys, "after")?,
             ports: keys.texts("ports")?,
             sharing: if keys.flag("overlap")? { Sharing::Overlap } else { Sharing::Disjoint },
+            mpi: keys.parse("mpi")?.unwrap_or_default(),
             hosts: request::hosts(&keys)?.into_iter().map(|host| host.name).collect(),
             time: keys.time_limit()?,
             retries: keys.count("retries")?.unwrap_or(0),

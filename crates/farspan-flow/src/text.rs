@@ -92,7 +92,7 @@ pub const BRACES: Tag = Tag("{", "}");
 
 impl Tag<'_> {
     /// The name of the placeholder that `text` starts with, and what follows it.
-    fn name<'t>(self, text: &'t [u8]) -> Option<(&'t str, &'t [u8])> {
+    fn name(self, text: &[u8]) -> Option<(&str, &[u8])> {
         let inner = text.strip_prefix(self.0.as_bytes())?;
         let in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-.".contains(byte);
         let end = (0..inner.len().min(LONGEST_PLACEHOLDER))

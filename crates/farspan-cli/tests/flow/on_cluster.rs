@@ -111,7 +111,12 @@ fn ranks_find_the_shard_beside_them() {
         [step.sim]
         needs = ["db"]
         ranks = 4
-        command = ["sh", "-c", "[ ${SSDB%:*} = {addr} ] && redis-cli -u redis://{db.local} incr ranks"]"#,
+        command = ["sh", "-c", "[ ${SSDB%:*} = {addr} ] && redis-cli -u redis://{db.local} incr ranks"]
+        [step.direct]
+        after = ["sim"]
+        nodes = 2
+        mpi = "direct"
+        command = ["sh", "-c", "echo $SLURM_STEP_ID"]"#,
     );
     cluster
         .user("farspan flow -N 1 flow.toml")
@@ -124,5 +129,7 @@ fn ranks_find_the_shard_beside_them() {
         .user("farspan flow -N 3 --ranks-per-node 2 flow.toml >&2 && sort flow.run/sim/*.log")
         .succeed();
     assert_eq!(counted, "1\n1\n2\n2\n");
+    let steps = cluster.user("cat flow.run/direct/*.log").succeed();
+    assert_eq!(steps, "1\n1\n", "srun starts these ranks, in a step of its own");
     cluster.assert_clean();
 }

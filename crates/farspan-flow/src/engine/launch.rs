@@ -182,7 +182,7 @@ impl State {
             None if service => format!("{own}/{{rank}}"),
             None => own.clone(),
         };
-        Ok(StepSpec {
+        let mut spec = StepSpec {
             name: Some(name),
             shape: task.shape.clone(),
             sharing: task.sharing,
@@ -193,7 +193,14 @@ impl State {
             ports: task.ports.len() as u16,
             lasting: service,
             ..self.spec(&filler, index, &task.texts.command, self.variables(index))?
-        })
+        };
+        // Reading the program's libraries for every member would cost more than starting it.
+        let program = spec.programs[0].argv.first().cloned().unwrap_or_default();
+        spec.direct = *self.tasks[index].direct.entry(program).or_insert_with(|| {
+            spec.choose_mpi(task.mpi);
+            spec.direct
+        });
+        Ok(spec)
     }
 
     fn send(&mut self, task: usize, member: Option<usize>, spec: Result<StepSpec>) {

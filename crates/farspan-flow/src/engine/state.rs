@@ -1,6 +1,7 @@
 //! Where every task stands, and what the pool's notices do to that.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,8 @@ pub struct Progress {
     pub template: Arc<StepSpec>,
     /// Whether it is known to fit beside the services that are running.
     pub fits: Option<bool>,
+    /// Whether each program that it has started runs in direct mode.
+    pub direct: HashMap<OsString, bool>,
     /// The rest is for services.
     pub phase: Phase,
     pub dependants: Vec<usize>,
@@ -205,6 +208,7 @@ impl State {
                 began: None,
                 template: Arc::clone(&template),
                 fits: None,
+                direct: HashMap::new(),
                 phase: Phase::Down,
                 dependants: Vec::new(),
                 held: true,
