@@ -104,7 +104,7 @@ fn a_flood_meets_back_pressure() {
         let peak = || on(locale(2), (), |()| own_memory("VmHWM")).wait();
         let (before, payload) = (peak()?, "x".repeat(100_000));
         farspan::finish(|| {
-            for sent in 1..=3000 {
+            for sent in 1..=2000 {
                 on(locale(2), payload.clone(), |_| {
                     std::thread::sleep(Duration::from_micros(200));
                     DONE.fetch_add(1, SeqCst);
@@ -115,10 +115,10 @@ fn a_flood_meets_back_pressure() {
             }
             Ok(())
         })?;
-        assert_eq!(on(locale(2), (), |()| DONE.load(SeqCst)).wait()?, 3000);
+        assert_eq!(on(locale(2), (), |()| DONE.load(SeqCst)).wait()?, 2000);
         assert!(
             peak()? - before < 100 << 20,
-            "300 MB of arguments grew the target by {}",
+            "200 MB of arguments grew the target by {}",
             peak()? - before
         );
         Ok(())

@@ -85,6 +85,8 @@ fn a_long_wait_names_who_has_not_arrived() {
 fn a_failure_ends_locales_that_would_wait_for_ever() {
     let program = |team: &Team| {
         let flags = AtomicArray::<u64>::zeroed(team, Block(2))?;
+        flags.at(1).add(1);
+        flags.at(1).wait_until(|arrived| arrived == 2);
         assert_eq!(team.rank(), 0, "the flag is never raised");
         flags.at(0).wait_until(|flag| flag == 1);
         Ok(())
