@@ -16,7 +16,7 @@ static RESERVED: Mutex<[u64; 2]> = Mutex::new([0; 2]);
 ///
 /// ```
 /// farspan::run(|| Ok(assert!(farspan::memory_limit() > 0)))?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn memory_limit() -> u64 {
     static LIMIT: OnceLock<u64> = OnceLock::new();

@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///     assert!(matches!(outcome, Err(farspan::Error::Panicked { .. })));
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 #[derive(thiserror::Error)]
 #[non_exhaustive]

@@ -15,7 +15,7 @@ use crate::job;
 ///     assert_eq!(farspan::here(), farspan::locale(0));
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Locale(pub(crate) usize);

@@ -22,7 +22,7 @@ use crate::{Result, job};
 ///     assert_eq!(answer.wait()?, 42);
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub struct Op<T: Send + 'static> {
     /// Present until the operation is known to be complete.

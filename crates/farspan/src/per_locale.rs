@@ -28,7 +28,7 @@ struct Hold {
 ///     assert!(team.rank() > 0 || visitors.lock().unwrap().len() == 2 * team.size());
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 ///
 /// Calls run on other threads, so the value must be `Sync`:

@@ -18,7 +18,7 @@
 //!     raw::wait_until(|| arrived.load(Ordering::Acquire) == world.size() as u64);
 //! }
 //! raw::finalize()?;
-//! # farspan::Result::Ok(())
+//! # Ok::<(), farspan::Error>(())
 //! ```
 
 use std::sync::atomic::{self, Ordering};

@@ -76,7 +76,7 @@ pub(super) fn describe<T: Atom>(op: AtomicOp, operand: T, comparand: T) -> Atomi
 ///     assert_eq!(counters.at(9).load(), 1000 * team.size() as u64);
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct AtomicArray<T>(pub(super) Arc<View<T>>);

@@ -36,7 +36,7 @@ use crate::{Result, Team, Wire};
 ///     }
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 ///
 /// The slice cannot be changed while others may be reading it:

@@ -78,7 +78,7 @@ impl<const D: usize> Mesh<D> {
 ///     assert_eq!(grid.row([rows.start, columns.start], 1), [0]);
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub struct Grid<T, const D: usize> {
     mesh: Mesh<D>,

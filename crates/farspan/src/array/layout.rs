@@ -15,7 +15,7 @@ use std::ops::Range;
 ///     }
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {

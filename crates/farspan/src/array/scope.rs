@@ -21,7 +21,7 @@ use crate::{access, job};
 ///     assert_eq!(array.get(team.rank()), 5);
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 #[inline]
 #[track_caller]
@@ -65,7 +65,7 @@ impl Drop for Scope<'_> {
 ///     assert_eq!((one, two), (2500, [9, 16]));
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 ///
 /// A buffer cannot be used, or freed, before the scope ends:

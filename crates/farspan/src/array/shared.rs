@@ -28,7 +28,7 @@ use crate::{Op, Result, Team};
 ///     assert_eq!([99, 11, 30, 59, 0].map(|i| array.get(i)), [1.5, 2.0, 4.0, 5.0, 6.0]);
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 ///
 /// Nobody gets a reference to an element:
@@ -119,7 +119,7 @@ impl<T: Element> SharedArray<T> {
     ///     assert_eq!(boxes.get(2 * me + 1), 8);
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn write_with_signal(

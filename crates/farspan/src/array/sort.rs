@@ -26,7 +26,7 @@ impl<T: Element> DistArray<T> {
     ///     assert!(array.iter().all(|(index, &value)| value == 99 - index));
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn sort(&mut self, team: &Team) -> Result<()>

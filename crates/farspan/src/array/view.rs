@@ -39,7 +39,7 @@ use crate::{Op, Result, Team, Wire, access};
 ///     }
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub struct View<T> {
     pub(super) placement: Placement,

@@ -247,7 +247,7 @@ unsafe fn invoke<A: Wire, R: Wire>(
 ///     }
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 ///
 /// What the body needs must be among its arguments:
@@ -274,7 +274,7 @@ pub fn on<A: Wire, R: Wire>(at: Locale, args: A, body: fn(A) -> R) -> Op<R> {
 ///     assert_eq!(ticket, 0);
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn on_fast<A: Wire, R: Wire>(at: Locale, args: A, body: fn(A) -> R) -> Op<R> {
     Request { topic: Topic::FastCall, invoke: invoke::<A, R>, body: body as usize, object: None }
@@ -305,7 +305,7 @@ unsafe fn invoke_team<A: Wire, R: Wire>(
 ///     assert!(totals.iter().all(|&total| total == 10 * farspan::locales().len()));
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn spmd<A: Wire, R: Wire>(args: A, body: fn(&Team, A) -> Result<R>) -> Result<Vec<R>> {
     let (job, id) = (job::get(), Team::fresh_id());

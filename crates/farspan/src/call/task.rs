@@ -78,7 +78,7 @@ impl Drop for Outer {
 ///     assert!(outcome.is_err());
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn finish<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let _outer = Outer(CURRENT.take());

@@ -209,7 +209,7 @@ fn describe(
 ///
 /// ```no_run
 /// println!("{}", farspan::describe_fabric(2)?);
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn describe_fabric(verbosity: u8) -> Result<String> {
     let settings = Settings::from_environment()?;

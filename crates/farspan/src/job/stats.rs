@@ -60,7 +60,7 @@ impl Counters {
 ///     }
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn stats() -> Vec<Count> {
     let by_peer = job::get().counters.iter().flat_map(|counters| crate::locales().zip(&counters.0));

@@ -61,7 +61,7 @@ pub(crate) struct Part {
 ///     assert_eq!(unsafe { *region.local().add(101) }, b'i');
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 pub struct Region {
     pub(crate) parts: Box<[Part]>,

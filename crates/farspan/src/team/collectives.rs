@@ -256,7 +256,7 @@ impl Team {
     ///
     /// ```
     /// farspan::run_spmd(|team| team.barrier())?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
@@ -268,7 +268,7 @@ impl Team {
     ///
     /// ```
     /// farspan::run_spmd(|team| Ok(assert_eq!(team.broadcast(0, || "hi".to_owned())?, "hi")))?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn broadcast<T: Wire>(&self, root: usize, make: impl FnOnce() -> T) -> Result<T> {
@@ -285,7 +285,7 @@ impl Team {
     ///     assert_eq!(ranks, [0; 3]);
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn broadcast_slice<T: Pod + Send>(&self, root: usize, values: &mut [T]) -> Result<()> {
@@ -316,7 +316,7 @@ impl Team {
     ///     assert_eq!(greatest, (team.rank() == 0).then_some(team.size() - 1));
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn reduce<T: Wire>(
@@ -336,7 +336,7 @@ impl Team {
     ///
     /// ```
     /// farspan::run_spmd(|team| Ok(assert_eq!(team.all_reduce(1, |a, b| a + b)?, team.size())))?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn all_reduce<T: Wire>(&self, value: T, combine: impl FnMut(T, T) -> T) -> Result<T> {
@@ -355,7 +355,7 @@ impl Team {
     ///     assert_eq!(counts, [team.size(), 2 * team.size()]);
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn all_reduce_slice<T: Pod + Send>(
@@ -371,7 +371,7 @@ impl Team {
     ///
     /// ```
     /// farspan::run_spmd(|team| Ok(assert_eq!(team.scan(10, |a, b| a + b)?.unwrap_or(0), 10 * team.rank())))?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn scan<T: Wire + Clone>(
@@ -399,7 +399,7 @@ impl Team {
     ///     }
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn gather<T: Wire>(&self, root: usize, value: T) -> Result<Option<Vec<T>>> {
@@ -416,7 +416,7 @@ impl Team {
     ///
     /// ```
     /// farspan::run_spmd(|team| Ok(assert_eq!(team.all_gather_slices(b"hi")?[0], b"hi")))?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn all_gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
@@ -434,7 +434,7 @@ impl Team {
     ///     assert_eq!(team.all_to_all(&parts)?[0], vec![0; team.rank() + 1]);
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn all_to_all<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {

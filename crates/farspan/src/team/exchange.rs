@@ -274,7 +274,7 @@ impl Team {
     ///     assert_eq!(team.all_reduce(words.len(), |a, b| a + b)?, 4 * team.size());
     ///     Ok(())
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn exchange<V: Wire, R>(

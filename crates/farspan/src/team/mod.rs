@@ -32,7 +32,7 @@ use crate::{Error, Locale, Result, job};
 ///     assert_eq!(ranks[half.rank()], team.rank());
 ///     Ok(())
 /// })?;
-/// # farspan::Result::Ok(())
+/// # Ok::<(), farspan::Error>(())
 /// ```
 ///
 /// A team belongs to one thread at a time, and cannot be sent to a remote call:
@@ -157,7 +157,7 @@ impl Team {
     ///
     /// ```
     /// farspan::run_spmd(|team| Ok(assert!(team.split_by_node()?.locale(0).shares_memory())))?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     #[track_caller]
     pub fn split_by_node(&self) -> Result<Team> {
@@ -172,7 +172,7 @@ impl Team {
     ///     0 => team.subset(&[0], 1).barrier(),
     ///     _ => Ok(()),
     /// })?;
-    /// # farspan::Result::Ok(())
+    /// # Ok::<(), farspan::Error>(())
     /// ```
     pub fn subset(&self, ranks: &[usize], label: u64) -> Team {
         let id = ranks.iter().fold(mix(!self.id, label), |id, &rank| mix(id, rank as u64));
