@@ -26,6 +26,8 @@ use crate::{Environment, template};
 /// rank does not take them for the user's own.
 const DEFAULTED: &str = "FARSPAN_DEFAULTED";
 
+const JOB_WIDE: [&str; 4] = ["SLURM_JOB", "SLURM_NODELIST", "SLURM_SUBMIT_", "SLURM_CLUSTER_NAME"];
+
 /// What is the same for every step on a node.
 pub struct NodeFacts {
     pub welcome: Welcome,
@@ -47,6 +49,14 @@ impl NodeFacts {
         }
     }
 
+    /// Whether srun has started this agent for one rank, and has given it no PMI of any kind.
+    pub fn is_isolated_guest(&self) -> bool {
+        let wired = |(name, _): (&OsStr, _)| is_inherited_wire_up(name.as_bytes());
+        self.guest
+            && self.welcome.scheduler.as_deref() == Some("slurm")
+            && !self.from_starter.iter().any(wired)
+    }
+
     pub fn learn(&mut self, mut welcome: Welcome) {
         let forwarded = welcome.starter_environment.take();
         let forwarded: Option<HashMap<_, _>> =
@@ -64,9 +74,10 @@ impl NodeFacts {
                 false if name == TICKET_VARIABLE || name == "_" || name == "SHLVL" => false,
                 false if name == "OMP_NUM_THREADS" => false,
                 false if agents_own.iter().any(|own| bytes.starts_with(own.as_bytes())) => false,
-                false => {
-                    changed.unwrap_or(describes_node(bytes)) || describes_pbs_or_lsf_job(bytes)
-                }
+                // The caller has none of these if the job was asked for on its behalf.
+                false if JOB_WIDE.iter().any(|start| bytes.starts_with(start.as_bytes())) => true,
+                false if describes_pbs_or_lsf_job(bytes) => true,
+                false => changed.unwrap_or(describes_node(bytes)),
             }
         };
         self.from_starter = std::env::vars_os().filter(from_starter).collect();
@@ -77,9 +88,11 @@ impl NodeFacts {
 /// The variables that keep GASNet and Chapel within a node's budget, given also the `least` of any
 /// node. Left alone, they size themselves from the whole node, whatever the job has of it.
 pub fn segment_sizes(budget: Size, least: Size) -> [(&'static str, String); 3] {
-    // A segment is only part of a program, and they must match across nodes. Chapel reads "1.5G" as
-    // one byte, so sizes are whole MiB.
-    let segment = least.share(85, 100).floor_mib().max(1);
+    // A segment is only part of a program, and they must match across nodes. The network's own
+    // buffers take about 240 MiB, however small the job.
+    let rest = (least.floor_mib() - least.share(85, 100).floor_mib()).max(256);
+    // Chapel reads "1.5G" as one byte, so sizes are whole MiB.
+    let segment = (least.floor_mib() - rest.min(least.floor_mib() * 3 / 4)).max(1);
     [
         ("GASNET_PHYSMEM_MAX", format!("{}M", budget.floor_mib().max(1))),
         ("GASNET_MAX_SEGSIZE", format!("{segment}MB/H")),

@@ -109,18 +109,24 @@ fn start(
             Event::Abort(rank, code, message) => FromHost::Abort(rank, code, message),
         })
     };
-    Server::start(library_beneath(keeper).as_deref(), setup, tell).cannot(|| "serve the ranks PMIx")
+    // The ranks' own library is sure to suit them, and may be one that only they know the way to.
+    let theirs = mapped_beneath(keeper).into_iter().find(|file| is_named(file, "libpmix.so"));
+    Server::start(theirs.as_deref(), setup, tell).cannot(|| "serve the ranks PMIx")
 }
 
-/// The libpmix that a process beneath `parent` has loaded. It is sure to suit the ranks, and may be
-/// one that only they know the way to.
-fn library_beneath(parent: u32) -> Option<PathBuf> {
-    let children =
-        std::fs::read_to_string(format!("/proc/{parent}/task/{parent}/children")).ok()?;
-    children.split_whitespace().find_map(|child| {
-        let maps = std::fs::read_to_string(format!("/proc/{child}/maps")).unwrap_or_default();
-        let line = maps.lines().find(|line| line.contains("/libpmix.so"));
-        let loaded = line.and_then(|line| Some(Path::new(&line[line.find('/')?..]).to_path_buf()));
-        loaded.or_else(|| library_beneath(child.parse().ok()?))
-    })
+/// The files that processes beneath `parent` have mapped.
+pub fn mapped_beneath(parent: u32) -> Vec<PathBuf> {
+    let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
+    let (children, mut files) =
+        (read(format!("/proc/{parent}/task/{parent}/children")), Vec::new());
+    for child in children.split_whitespace().filter_map(|child| child.parse().ok()) {
+        let maps = read(format!("/proc/{child}/maps"));
+        files.extend(maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..]))));
+        files.extend(mapped_beneath(child));
+    }
+    files
+}
+
+pub fn is_named(path: &Path, start: &str) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }

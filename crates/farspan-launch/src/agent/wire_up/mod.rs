@@ -94,9 +94,16 @@ pub struct WireUp {
 
 impl WireUp {
     pub fn new(launch: &Launch, node: &Node) -> Result<Self> {
+        let world = world(launch, &node.facts.welcome.pool);
+        if world.size() > 1 && node.facts.is_isolated_guest() {
+            return Err(Error::failure(
+                "in direct mode srun gave the ranks no PMI, so each would be a world of one; name one \
+                 from `srun --mpi=list`, as in --starter-arg=--mpi=pmix, or use --mpi builtin",
+            ));
+        }
         Ok(Self {
             step: launch.step,
-            service: Service::new(world(launch, &node.facts.welcome.pool)),
+            service: Service::new(world),
             sockets: HashMap::new(),
             pmix: Pmix::offer(node).cannot(|| "listen on the loopback interface for PMIx")?,
             by_pmix: HashMap::new(),

@@ -16,13 +16,14 @@ use super::super::Node;
 use super::super::keeper::{receive, send};
 use super::super::program::Job;
 use super::super::rank_environment::Variables;
-use super::host::{FromHost, ToHost};
+use super::host::{FromHost, ToHost, is_named, mapped_beneath};
 use crate::{Context, Result, os};
 
 struct Host {
     pid: u32,
     socket: UnixStream,
     directory: PathBuf,
+    keeper: u32,
 }
 
 /// Dropping it ends the host, which first removes the step's files.
@@ -86,7 +87,7 @@ impl Pmix {
         match receive(&self.host.as_ref()?.socket) {
             Ok(news) => news.map(|(news, _)| news),
             Err(_) => {
-                let _ = std::fs::remove_dir_all(self.host.take()?.directory);
+                self.host.take()?.clean_up_after();
                 Some(FromHost::Failed("the PMIx server was killed, or libpmix crashed".into()))
             }
         }
@@ -94,6 +95,16 @@ impl Pmix {
 }
 
 impl Host {
+    /// Removes what a host that has died would have, while the ranks are still there to show it.
+    fn clean_up_after(self) {
+        let _ = std::fs::remove_dir_all(self.directory);
+        for file in mapped_beneath(self.keeper) {
+            if is_named(&file, "vader_segment.") || is_named(&file, "sm_segment.") {
+                let _ = std::fs::remove_file(file);
+            }
+        }
+    }
+
     fn start(job: &Job, keeper: u32, node: &Node) -> io::Result<Self> {
         let rank = Variables::of_rank(job, 0, &node.facts, -1);
         let finds_library = |(name, _): &(&OsStr, &OsStr)| {
@@ -126,6 +137,6 @@ impl Host {
             keeper,
         };
         send(&socket, &start, &[])?;
-        Ok(Self { pid: child.id(), socket, directory })
+        Ok(Self { pid: child.id(), socket, directory, keeper })
     }
 }
