@@ -16,8 +16,8 @@ use crate::words::{self, say};
 
 #[derive(Args)]
 #[command(after_help = "Inside a job:\n  sh    eval \"$(farspan env)\"\n  \
-                        csh   farspan env --shell csh > job.csh; source job.csh\n  \
-                        fish  farspan env --shell fish | source")]
+                        csh   eval \"`farspan env`\"\n  \
+                        fish  farspan env | source")]
 pub struct EnvArgs {
     /// The shell to write for [default: the one that runs this command]
     #[arg(long, ignore_case = true)]
