@@ -119,6 +119,11 @@ impl StepArgs {
                 None => spec.overrides.set(name, value),
             }
         }
+        if self.expand && !self.env.is_empty() {
+            // Their placeholders are checked as a program's arguments are.
+            let programs = vec![Program { argv: self.env.clone(), ranks: 1 }];
+            StepSpec { programs, ..spec.clone() }.check()?;
+        }
         let mpi = if self.direct { Mpi::Direct } else { self.mpi.unwrap_or_default() };
         if let Some(reason) = spec.choose_mpi(mpi).filter(|_| site.verbose > 0 || site.dry_run) {
             say(&reason);

@@ -13,8 +13,8 @@ fn run_until(cluster: &Cluster, restarts: u32, flags: &str) -> (i32, String) {
     let id = id.trim();
     let mut waiter = cluster.user(&format!("farspan wait {id}")).start();
     eventually("the last attempt", || {
-        // Slurm holds a requeued job back for two minutes.
-        cluster.root(&format!("squeue -h -t pending -j {id} -o %r | grep BeginTime && scontrol update job={id} StartTime=now")).finish();
+        // Slurm holds a requeued job back for two minutes. It needs only the second to have changed.
+        cluster.root(&format!("squeue -h -t pending -j {id} -o %r | grep BeginTime && sleep 2 && scontrol update job={id} StartTime=now")).finish();
         (!waiter.is_running()).then_some(())
     });
     let logs = cluster.user(&format!("farspan logs {id}")).succeed();
