@@ -114,7 +114,7 @@ pub fn env(args: &EnvArgs) -> Done {
         }
     };
     let mut exports = for_slurm(&site)?;
-    exports.extend(for_mpirun(&site, &settings, &id, &nodes)?);
+    exports.extend(for_mpirun(&settings, &id, &nodes)?);
     exports.extend(for_gasnet(&crate::executable()?, &nodes, enclosing.is_some())?);
     let shell = args.shell.unwrap_or_else(Shell::of_caller);
     words::print(&exports.iter().map(|export| shell.write(export)).collect::<String>())
@@ -188,7 +188,7 @@ fn for_slurm(site: &Site) -> Result<Vec<Export>> {
     Ok(exports)
 }
 
-fn for_mpirun(site: &Site, settings: &Settings, id: &str, nodes: &[Node]) -> Result<Vec<Export>> {
+fn for_mpirun(settings: &Settings, id: &str, nodes: &[Node]) -> Result<Vec<Export>> {
     let spread = |who: &str| format!("{who} puts a rank on every node before a second on any.");
     let unbound = |who: &str| format!("{who} does not tie each rank to one core.");
     let mut exports = vec![
@@ -200,17 +200,10 @@ fn for_mpirun(site: &Site, settings: &Settings, id: &str, nodes: &[Node]) -> Res
     // Hydra has no variable for that, but goes through a host file line by line.
     let record = Store::at(&settings.state_dir).find(id).filter(|_| nodes.len() > 1);
     if let Some(record) = record {
-        let tasks = site.allocation().ok().and_then(|allocation| allocation.tasks).unwrap_or(0);
-        let turns = nodes.iter().cycle().take(nodes.len().max(tasks as usize));
-        record.put(
-            "hydra-hosts",
-            turns.map(|node| format!("{}\n", node.name)).collect::<String>().as_bytes(),
-        )?;
-        exports.push(set(
-            "HYDRA_HOST_FILE",
-            record.directory.join("hydra-hosts").display(),
-            &spread("MPICH"),
-        ));
+        let hosts: String = nodes.iter().map(|node| format!("{}\n", node.name)).collect();
+        record.put("hydra-hosts", hosts.as_bytes())?;
+        let why = spread("MPICH") + " Without -n it starts one on each.";
+        exports.push(set("HYDRA_HOST_FILE", record.directory.join("hydra-hosts").display(), &why));
     }
     Ok(exports)
 }

@@ -33,7 +33,7 @@ fn gasnets_templates_start_one_process_a_node_within_the_jobs_memory() {
 #[test]
 fn a_batch_script_keeps_its_task_count_and_a_login_shell_is_refused() {
     on_cluster(|cluster| {
-        let script = r#"salloc -Q -N 2 -n 6 bash -c 'eval "$(farspan env)"; srun hostname; mpiexec.mpich hostname' | wc -l"#;
+        let script = r#"salloc -Q -N 2 -n 6 bash -c 'eval "$(farspan env)"; srun hostname; mpiexec.mpich -n 6 hostname' | wc -l"#;
         assert_eq!(cluster.user(script).succeed(), "12\n");
         assert_eq!(
             cluster.user("farspan env").finish().expect(2).says(&["not inside a slurm job"]).stdout,
