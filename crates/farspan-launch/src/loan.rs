@@ -107,8 +107,9 @@ impl Loan {
             start_timeout,
             grace,
         } = serde_json::from_slice(&json).cannot(|| format!("read {TERMS} of job {}", batch.id))?;
-        if Attempt::latest(slot, Steps::None)?.is_some_and(|first| first.opening.job.is_some()) {
-            return Err(Error::failure("the scheduler has run this job once already").into());
+        let spent = |first: Attempt| first.closed.is_some() || first.opening.job.is_some();
+        if Attempt::latest(slot, Steps::None)?.is_some_and(spent) {
+            return Err(Error::failure("the command that queued this job is over").into());
         }
         // The caller's record of the wait gives way, so that this one has a single writer.
         slot.forget_attempt(0);

@@ -63,6 +63,19 @@ impl Outcome {
         Self::new(Cause::Cancelled, 128 + signal as u8, message)
     }
 
+    /// Whether this is only a signal such as a scheduler sends when a job passes a limit.
+    pub(crate) fn is_unexplained(&self) -> bool {
+        let sent = [signal::SIGINT, signal::SIGTERM, signal::SIGKILL];
+        sent.contains(&(i32::from(self.status) - 128))
+            && (self.cause == Cause::Signalled || self.message.contains("from outside Farspan"))
+    }
+
+    /// PBS and LSF name the limit that a job passed only once it has ended.
+    pub(crate) fn or_limit(self, verdict: Self) -> Self {
+        let limit = matches!(verdict.cause, Cause::OutOfMemory | Cause::TimeLimit);
+        if limit && self.is_unexplained() { verdict } else { self }
+    }
+
     pub(crate) fn time_limit(limit: Option<Duration>) -> Self {
         let limit = limit.map_or("the job's time limit".into(), |limit| {
             format!("the time limit of {}", time::show(limit))

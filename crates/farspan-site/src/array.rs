@@ -34,7 +34,7 @@ impl Array {
     pub fn ordinal(&self, index: u32) -> u32 {
         let mut before = 0;
         for &(first, last, stride) in &self.ranges {
-            if (first..=last).contains(&index) && (index - first) % stride == 0 {
+            if (first..=last).contains(&index) && (index - first).is_multiple_of(stride) {
                 return before + (index - first) / stride + 1;
             }
             before += (last - first) / stride + 1;

@@ -64,9 +64,15 @@ pub fn belongs_to_job(name: &[u8]) -> bool {
     has_prefix(name, &slurm) || describes_pbs_or_lsf_job(name)
 }
 
-/// Whether a variable is PBS's or LSF's description of one job.
+/// Whether a variable names the job or its nodes, and so must reach the ranks of a caller who is
+/// outside that job. Without `SLURM_NODELIST`, Open MPI 4 under srun starts as separate worlds.
+pub fn names_job(name: &[u8]) -> bool {
+    has_prefix(name, &["SLURM_JOB", "SLURM_NODELIST", "SLURM_CLUSTER_NAME", "SLURM_SUBMIT_"])
+        || describes_pbs_or_lsf_job(name)
+}
+
 /// Other variables with these schedulers' prefixes are settings, such as `PBS_CONF_FILE`.
-pub fn describes_pbs_or_lsf_job(name: &[u8]) -> bool {
+fn describes_pbs_or_lsf_job(name: &[u8]) -> bool {
     let pbs = [
         "JOB",
         "O_",

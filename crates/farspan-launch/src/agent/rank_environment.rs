@@ -12,8 +12,7 @@ use farspan_plan::{RankPlan, Size, hostlist};
 use farspan_site::scheduler::{self, RankFacts};
 use farspan_site::starter::TICKET_VARIABLE;
 use farspan_site::variables::{
-    describes_node, describes_pbs_or_lsf_job, is_inherited_wire_up, is_schedulers_default,
-    is_starters_wire_up,
+    describes_node, is_inherited_wire_up, is_schedulers_default, is_starters_wire_up, names_job,
 };
 use rustix::process::{Resource, Rlimit};
 
@@ -25,8 +24,6 @@ use crate::{Environment, template};
 /// Lists the variables that Farspan gave a rank as defaults, so that a step started from that
 /// rank does not take them for the user's own.
 const DEFAULTED: &str = "FARSPAN_DEFAULTED";
-
-const JOB_WIDE: [&str; 4] = ["SLURM_JOB", "SLURM_NODELIST", "SLURM_SUBMIT_", "SLURM_CLUSTER_NAME"];
 
 /// What is the same for every step on a node.
 pub struct NodeFacts {
@@ -74,10 +71,7 @@ impl NodeFacts {
                 false if name == TICKET_VARIABLE || name == "_" || name == "SHLVL" => false,
                 false if name == "OMP_NUM_THREADS" => false,
                 false if agents_own.iter().any(|own| bytes.starts_with(own.as_bytes())) => false,
-                // The caller has none of these if the job was asked for on its behalf.
-                false if JOB_WIDE.iter().any(|start| bytes.starts_with(start.as_bytes())) => true,
-                false if describes_pbs_or_lsf_job(bytes) => true,
-                false => changed.unwrap_or(describes_node(bytes)),
+                false => changed.unwrap_or(describes_node(bytes)) || names_job(bytes),
             }
         };
         self.from_starter = std::env::vars_os().filter(from_starter).collect();

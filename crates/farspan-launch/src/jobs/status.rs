@@ -177,7 +177,7 @@ impl Jobs {
             attempt => self.investigate(subject, attempt.as_ref(), ask)?,
         };
         // The job may have written its last entries while it was being asked after.
-        if matches!(finding, Finding::Over(_))
+        if let Finding::Over(found) = &finding
             && attempt
                 .as_ref()
                 .is_none_or(|attempt| attempt.closed.is_none() || subject.submitted.is_some())
@@ -185,7 +185,7 @@ impl Jobs {
             attempt = Attempt::latest(&subject.slot, wanted)?;
             if let Some((_, outcome)) = attempt.as_ref().and_then(|attempt| attempt.closed.clone())
             {
-                finding = Finding::Over(outcome);
+                finding = Finding::Over(outcome.or_limit(found.clone()));
             }
         }
         let mut status = match (subject.submitted.clone(), &attempt) {
@@ -249,7 +249,8 @@ impl Jobs {
                 );
             }
             Ok(JobState::Ended { ending, words }) => {
-                closed.unwrap_or(ended_by_scheduler(&job.id, ending, &words))
+                let verdict = ended_by_scheduler(&job.id, ending, &words);
+                closed.map_or(verdict.clone(), |closed| closed.or_limit(verdict))
             }
             Ok(JobState::Forgotten) => closed.unwrap_or_else(|| {
                 let what = if attempt.is_some() {

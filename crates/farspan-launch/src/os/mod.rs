@@ -118,9 +118,12 @@ impl AsFd for Signals {
 
 /// Makes a command get SIGTERM when the thread that starts it ends, even by SIGKILL.
 pub fn tie_to_this_thread(command: &mut std::process::Command) {
-    let tie = || {
-        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?)
-    };
+    tie_with(command, rustix::process::Signal::TERM);
+}
+
+/// The same, with another signal.
+pub fn tie_with(command: &mut std::process::Command, signal: rustix::process::Signal) {
+    let tie = move || Ok(rustix::process::set_parent_process_death_signal(Some(signal))?);
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(tie) };
 }

@@ -91,7 +91,7 @@ pub fn spawn(spawn: &Spawn) -> io::Result<u32> {
     }
 }
 
-/// Runs `body` in a copy of this process that has its own session, no standard streams, and none
+/// Runs `body` in a copy of this process that has no terminal, no standard streams, and none
 /// of this one's close-on-exec files but `kept`. This process must have only one thread.
 pub fn fork(kept: RawFd, body: impl FnOnce()) -> io::Result<u32> {
     // SAFETY: with one thread no lock is held at the fork, so the child may run any code.
@@ -110,7 +110,12 @@ pub fn fork(kept: RawFd, body: impl FnOnce()) -> io::Result<u32> {
 }
 
 fn detach(kept: RawFd) {
-    let _ = rustix::process::setsid();
+    // Without cgroups PBS knows a job's processes by their session, so that is left only to be rid
+    // of a terminal.
+    let _ = match std::fs::File::open("/dev/tty") {
+        Ok(_) => rustix::process::setsid().map(drop),
+        Err(_) => rustix::process::setpgid(None, None),
+    };
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<RawFd> =
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();

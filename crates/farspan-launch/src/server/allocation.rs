@@ -135,13 +135,10 @@ impl Server {
         os::set_nonblocking(&ours)
             .and_then(|()| self.hub.watch(&ours))
             .cannot(|| "make a socket")?;
-        let helper = Helper::start(
-            &mut self.hub,
-            here.prepare(&command)?,
-            &command,
-            Some(theirs.into()),
-            true,
-        )?;
+        let mut process = here.prepare(&command)?;
+        // Sent SIGTERM just as its command ends, salloc can go on spinning for ever.
+        os::tie_with(&mut process, rustix::process::Signal::HUP);
+        let helper = Helper::start(&mut self.hub, process, &command, Some(theirs.into()), false)?;
         self.holding = Some(Holding { helper, holder: Some(ours), granted: false, job: None });
         let explained = |error: Error| match scheduler.explain_refusal(&here.hurried(), &request) {
             Some(shortfall) => Error::usage(format!("{shortfall}; {error}")),

@@ -17,7 +17,7 @@ use crate::loan::{self, Answer};
 use crate::net::{Link, Ticket};
 use crate::protocol::Greeting;
 use crate::record::{Attempt, Event, Steps};
-use crate::{Context, Error, Notice, Outcome, Result, StepId, jobs, os};
+use crate::{Context, Error, Notice, Order, Outcome, Purpose, Result, StepId, jobs, os};
 
 /// How long the scheduler has to cancel a job, or to say how one ended, while a person waits.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -33,6 +33,10 @@ struct Guard {
 struct Told {
     unfinished: BTreeSet<StepId>,
     closing: bool,
+    /// Whether the client has asked for a stop itself.
+    stopping: bool,
+    /// The end of a `run` that something outside caused, kept until the scheduler has said why.
+    withheld: Option<Outcome>,
 }
 
 impl Server {
@@ -45,10 +49,9 @@ impl Server {
             Ok(job)
         });
         let recorded = self.recorded_end();
-        let outcome = match (served, recorded.clone()) {
-            (Ok(_), Some(outcome)) => outcome,
-            (Ok(job), None) => self.explain_loss(scheduler, &job),
-            (Err(outcome), _) => outcome,
+        let outcome = match (served, told.withheld.take(), recorded.clone()) {
+            (Err(outcome), ..) | (_, None, Some(outcome)) => outcome,
+            (Ok(job), withheld, _) => self.explain(scheduler, &job, withheld),
         };
         for step in told.unfinished {
             self.hub.send(self.owner, &Notice::Ended(step, outcome.clone()));
@@ -152,12 +155,16 @@ impl Server {
         self.hub.close_all_but(self.owner);
         link.greet(&Greeting::Client);
         let mut inputs = std::mem::take(&mut self.deferred);
+        let alone = self.options.purpose == Purpose::Run;
         let mut relay = || -> io::Result<()> {
             self.hub.watch(link.input())?;
             loop {
                 for (_, input) in inputs.drain(..).filter(|(peer, _)| *peer == self.owner) {
                     match input {
-                        Input::Order(order) => link.send(&order),
+                        Input::Order(order) => {
+                            told.stopping |= matches!(order, Order::Stop(..));
+                            link.send(&order);
+                        }
                         _ => return Ok(()),
                     }
                 }
@@ -165,8 +172,18 @@ impl Server {
                 let _ = link.flush();
                 while link.fill()? {
                     while let Some(notice) = link.receive()? {
-                        told.note(&notice);
-                        self.hub.send(self.owner, &notice);
+                        match notice {
+                            Notice::Ended(_, outcome)
+                                if alone && !told.stopping && outcome.is_unexplained() =>
+                            {
+                                link.send(&Order::Finish(told.withheld.insert(outcome).clone()));
+                            }
+                            _ if told.withheld.is_some() => {}
+                            notice => {
+                                told.note(&notice);
+                                self.hub.send(self.owner, &notice);
+                            }
+                        }
                     }
                     self.hub.flush();
                 }
@@ -181,19 +198,22 @@ impl Server {
         Some(Attempt::latest(&self.slot, Steps::None).ok()??.closed?.1)
     }
 
-    /// Why the pool went without a word. A scheduler needs a moment to notice.
-    fn explain_loss(&mut self, scheduler: &dyn Scheduler, job: &str) -> Outcome {
+    /// Why the pool ended as was `seen`, or without a word. A scheduler needs a moment to say.
+    fn explain(&self, scheduler: &dyn Scheduler, job: &str, seen: Option<Outcome>) -> Outcome {
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
             if let Ok(state @ (JobState::Ended { .. } | JobState::Forgotten)) =
                 scheduler.state(&self.options.site.here.hurried(), job)
             {
-                return self.recorded_end().unwrap_or_else(|| self.verdict(job, &state));
+                let verdict = self.verdict(job, &state);
+                return seen
+                    .or(self.recorded_end())
+                    .map_or(verdict.clone(), |seen| seen.or_limit(verdict));
             }
-            std::thread::sleep(Duration::from_millis(500));
+            std::thread::sleep(Duration::from_millis(250));
         }
         let lost = format!("the first node of job {job} is down, or its link is cut");
-        Error::failure(lost).into()
+        seen.unwrap_or(Error::failure(lost).into())
     }
 
     /// The outcome of a job that ended without recording one.

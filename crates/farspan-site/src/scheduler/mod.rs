@@ -156,8 +156,8 @@ pub trait Scheduler: Sync {
     }
 
     /// A command that waits for nodes, runs `holder` here with the job's variables and its own
-    /// standard streams, and gives the nodes back when that ends or when it gets SIGTERM.
-    /// Where there is none, nodes are borrowed through a batch job.
+    /// standard streams, and gives the nodes back when that ends or when it gets SIGTERM or
+    /// SIGHUP. Where there is none, nodes are borrowed through a batch job.
     fn allocate(&self, _request: &Request, _holder: &[OsString]) -> Option<Command> {
         None
     }

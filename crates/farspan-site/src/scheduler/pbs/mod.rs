@@ -193,6 +193,8 @@ impl Scheduler for Pbs {
         let slots_per_rank = shape.cpus_per_rank.filter(|&cpus| torque && cpus > 1);
         let qsub = slots::outside_job(site, command(site, "qsub"))
             .unset(["PBS_DPREFIX"])
+            // Otherwise qsub leaves a copy of itself running for a minute.
+            .args((!torque).then_some("-f"))
             .args(flag("-v", slots_per_rank.map(|cpus| format!("{SLOTS_PER_RANK}={cpus}"))))
             .args(size)
             .args(flag("-l", walltime))

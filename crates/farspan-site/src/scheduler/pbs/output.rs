@@ -113,6 +113,12 @@ impl Job {
             "H" => queued("held"),
             "W" => queued("waiting for its start time"),
             "F" | "X" | "C" => Ok(self.ending()),
+            // The only sign that a job is being deleted.
+            "R" | "E"
+                if self.get("comment").is_some_and(|said| said.contains(" and terminated")) =>
+            {
+                Ok(JobState::Ended { ending: Ending::Cancelled, words: "being deleted".into() })
+            }
             // An exiting job may be on its way back to the queue.
             "R" | "E" | "B" | "S" | "U" => Ok(JobState::Running),
             state => Err(Error(format!("qstat gave the state {state:?}, which is not known"))),

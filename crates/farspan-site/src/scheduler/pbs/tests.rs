@@ -51,6 +51,7 @@ fn an_ending_is_read_by_each_flavours_own_codes() {
         ("job_state = F|Exit_status = -27", Ending::OutOfMemory),
         ("job_state = F|Exit_status = -11", Ending::Broken),
         ("job_state = F|substate = 91", Ending::Cancelled),
+        ("job_state = R|comment = Job run at noon and terminated by me", Ending::Cancelled),
         ("job_state = C|exit_status = -11", Ending::TimeLimit),
         ("job_state = C|exit_status = -10", Ending::OutOfMemory),
     ] {
@@ -105,7 +106,7 @@ fn a_request_is_put_in_each_flavours_language() {
     let words = |site| Pbs.submit(&site, &job).unwrap().argv.join(" ".as_ref());
     assert_eq!(
         words(Scripted::default()),
-        "qsub -l select=2:ncpus=4:mpiprocs=1:mem=100mb:ngpus=1:ib=true -l place=scatter:exclhost -N j1_b \
+        "qsub -f -l select=2:ncpus=4:mpiprocs=1:mem=100mb:ngpus=1:ib=true -l place=scatter:exclhost -N j1_b \
          -J 2-6:2%1 -W depend=afterok:3[].h -j oe -o /d/scheduler.out"
     );
     assert_eq!(
