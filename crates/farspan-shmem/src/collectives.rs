@@ -88,7 +88,7 @@ impl<'g> Buffers<'g> {
 
     /// The start of `source`, which has been checked.
     fn source(&self, len: usize) -> &[u8] {
-        // SAFETY: it is symmetric memory that the program has lent.
+        // SAFETY: the program has lent it.
         if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.source, len) } }
     }
 
@@ -96,7 +96,7 @@ impl<'g> Buffers<'g> {
     fn store(&self, parts: &[Vec<u8>]) {
         let mut to = self.dest;
         for part in parts.iter().filter(|part| !part.is_empty()) {
-            // SAFETY: it is symmetric memory that the program has lent.
+            // SAFETY: the program has lent it.
             unsafe { to.copy_from(part.as_ptr(), part.len()) };
             to = to.wrapping_add(part.len());
         }
@@ -192,8 +192,18 @@ impl<'g> Buffers<'g> {
             stride: stride.saturating_mul(size as isize),
         };
         let (dest, source) = (whole(self.dest, dst), whole(self.source, sst));
-        self.check(dest.extent().1, source.extent().1);
-        if len < self.long() && (dst, sst) == (1, 1) {
+        let pe = call.pe();
+        // Programs written for libraries that sit on MPI pass private memory here, and messages can carry it.
+        let is_private = |start: *const u8| {
+            !start.is_null()
+                && pe.memory.identify(start).is_none()
+                && !pe.memory.is_constant(start, 1, pe.me)
+        };
+        let both_private = (dst, sst) == (1, 1) && is_private(self.dest) && is_private(self.source);
+        if !both_private {
+            self.check(dest.extent().1, source.extent().1);
+        }
+        if both_private || (len < self.long() && (dst, sst) == (1, 1)) {
             let source = self.source(len * members);
             let parts: Vec<_> = (0..members).map(|rank| &source[rank * len..][..len]).collect();
             return self.store_equal(&call.check(lock(&self.group.team).all_to_all(&parts)));

@@ -27,6 +27,7 @@ fn misuse_names_the_pe_the_call_and_the_argument() {
         ("stack-ivar", "shmem_long_wait_until: ivar (0x", "is not symmetric"),
         ("stack-signal", "shmem_putmem_signal: sig_addr (0x", "is not symmetric"),
         ("stack-reduce", "shmem_long_sum_reduce: dest (0x", "is not symmetric"),
+        ("stack-alltoall", "shmem_long_alltoall: dest (0x", "is not symmetric"),
         ("read-only", "shmem_long_p: dest (0x", "is read-only"),
         ("too-long", "shmem_long_put: dest (0x", "has fewer than"),
         ("stride-too-long", "shmem_long_iput: dest (0x", "has fewer than"),

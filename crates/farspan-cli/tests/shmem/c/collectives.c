@@ -38,6 +38,11 @@ static void movement(long count) {
     CHECK(!shmem_alltoall(WORLD, dest, source, count) && dest[count * npes] == -1);
     for (long i = 0; i < count * npes; i++) CHECK(dest[i] == value(i / count, me * count + i % count));
 
+    long *private = malloc((2 * count * npes + 1) * sizeof(long)), *result = private + count * npes;
+    memcpy(private, source, count * npes * sizeof(long));
+    CHECK(!shmem_alltoall(WORLD, result, private, count) && !memcmp(result, dest, count * npes * sizeof(long)));
+    free(private);
+
     reset();
     shmem_alltoalls64(dest, source, 2, 3, count, 0, 0, npes, work);
     for (long i = 0; i < count * npes; i++)

@@ -59,6 +59,7 @@ int main(int argc, char **argv) {
         WHEN("stack-ivar") shmem_long_wait_until(&on_stack, SHMEM_CMP_NE, 0);
         WHEN("stack-signal") shmem_putmem_signal(block, block, 8, (uint64_t *)&on_stack, 1, SHMEM_SIGNAL_SET, 0);
         WHEN("stack-reduce") shmem_long_sum_reduce(team, &on_stack, block, 1);
+        WHEN("stack-alltoall") shmem_long_alltoall(team, &on_stack, block, 1);
         WHEN("read-only") shmem_long_p((long *)&constant, 2, 0);
         WHEN("too-long") shmem_long_put(block, block, SIZE_MAX / 8 + 2, 0);
         WHEN("stride-too-long") shmem_long_iput(block, block, PTRDIFF_MAX, 1, 3, 0);
