@@ -11,7 +11,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 pub(crate) use rustix::param::page_size;
 
 const HUGE_PAGE: usize = 2 << 20;
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
 const MADV_COLLAPSE: i32 = 25;
 
 /// Zeroed memory that processes on this node can map.
@@ -64,11 +64,11 @@ impl SharedFile {
     /// # Safety
     /// Whatever is at `start` is replaced.
     unsafe fn map_over(&self, start: *mut u8, len: usize) -> io::Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            mm::mmap(start.cast(), len, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, &self.0, 0)?
-        };
-        Ok(())
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: passed on to the caller. It goes through the C library for the reason that unmapping does.
+        let mapped = unsafe { libc::mmap(start.cast(), len, access, flags, self.fd(), 0) };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 }
 
@@ -134,8 +134,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // This must go through the C library, where libfabric watches for it. Otherwise its cache of
+        // registrations would serve the old pages to the next region at this address.
         // SAFETY: the range is this mapping's own, and whoever borrowed it is done.
-        let _ = unsafe { mm::munmap(self.reserved.0.cast(), self.reserved.1) };
+        unsafe { libc::munmap(self.reserved.0.cast(), self.reserved.1) };
     }
 }
 
