@@ -158,6 +158,17 @@ fn ctrl_c_stops_even_ranks_that_ignore_it() {
 }
 
 #[test]
+fn killing_the_run_by_its_command_line_leaves_the_agent_to_clean_up() {
+    let desk = Desk::new();
+    let script = r#"exec farspan run -n 2 sh -c 'setsid sleep 600 & ps -o args= $PPID $(ps -o ppid= $PPID); sleep 600'"#;
+    let run = desk.sh(script).start();
+    run.await_text("farspan agent local", 4);
+    run.signal(SIGKILL);
+    assert!(!run.finish().expect(137).stdout.contains("farspan run"));
+    desk.assert_clean();
+}
+
+#[test]
 fn a_warning_comes_before_the_time_limit() {
     let script = r#"farspan run -n 2 -t 4s --signal USR1@2s sh -c 'trap "echo warned" USR1; while :; do sleep 0.1; done'"#;
     assert_eq!(

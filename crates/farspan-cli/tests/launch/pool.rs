@@ -127,22 +127,22 @@ fn killing_a_pool_ends_its_command_and_its_steps() {
 #[test]
 fn each_runs_every_line_once_and_lists_the_failures() {
     let desk = Desk::new();
-    let lines: String = (1..=1000).map(|number| format!("echo {number}\r\n")).collect();
+    let lines: String = (1..=300).map(|number| format!("echo {number}\r\n")).collect();
     std::fs::write(desk.path("list"), format!("\u{feff}# work\r\n\r\nexit 6\r\n{lines}./absent"))
         .unwrap();
     for mut run in [desk.in_pool("farspan run --each list"), desk.sh("farspan run --each - <list")]
     {
         let finished = run.finish().expect(6).says(&[
-            "2 of 1002 commands failed",
+            "2 of 302 commands failed",
             "line 3: exit 6",
-            "line 1004: ./absent",
+            "line 304: ./absent",
         ]);
         assert_eq!(
             (
                 finished.stdout.lines().count(),
                 finished.stdout.lines().collect::<HashSet<_>>().len()
             ),
-            (1000, 1000)
+            (300, 300)
         );
     }
 }

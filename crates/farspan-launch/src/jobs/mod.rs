@@ -6,6 +6,7 @@ mod logs;
 mod status;
 
 use farspan_site::scheduler::{self, Ending};
+pub(crate) use status::VERDICT;
 pub use status::{State, Status};
 
 use crate::batch::Submitted;

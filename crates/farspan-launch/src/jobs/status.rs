@@ -9,7 +9,7 @@ use crate::record::{Attempt, StepRecord, Steps};
 use crate::{Cause, Client, Error, Outcome, Placed, Result, StepId};
 
 /// How a batch job ended that could not say so itself, kept because the scheduler will forget.
-pub(super) const VERDICT: &str = "verdict.json";
+pub(crate) const VERDICT: &str = "verdict.json";
 
 /// Where a job or a step stands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -3,6 +3,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// A process to start.
@@ -109,6 +111,52 @@ pub fn fork(kept: RawFd, body: impl FnOnce()) -> io::Result<u32> {
     }
 }
 
+/// Makes `command` run `body` in a copy of this process instead of loading a program, under the
+/// command line `title`. That spares a local run a sixth of its time.
+///
+/// This is only for the `farspan` program, whose other threads hold no lock that `body` takes.
+pub fn run_instead(command: &mut std::process::Command, title: &'static [u8], body: fn() -> bool) {
+    let run = move || {
+        close_own_files(-1);
+        retitle(title);
+        // SAFETY: leaving here keeps the parent's destructors from running twice.
+        unsafe { libc::_exit(i32::from(!body())) }
+    };
+    // SAFETY: the C library makes its allocator usable after a fork, nothing in the program writes
+    // to the environment, and `body` takes no other lock. It never returns to the parent's frames.
+    unsafe { command.pre_exec(run) };
+}
+
+/// Overwrites this process's arguments, so that `ps` and `pkill -f` tell it from its parent.
+fn retitle(title: &[u8]) -> Option<()> {
+    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let mut bounds = stat.rsplit_once(") ")?.1.split(' ').skip(45).map(str::parse::<u64>);
+    let (start, end) = (bounds.next()?.ok()?, bounds.next()?.ok()?);
+    let mut arguments = title.to_vec();
+    arguments.resize(end.checked_sub(start + 1)? as usize, 0);
+    std::fs::File::options()
+        .write(true)
+        .open("/proc/self/mem")
+        .ok()?
+        .write_all_at(&arguments, start)
+        .ok()
+}
+
+/// Closes what `exec` would, except `kept`. Only for a forked child that will never return.
+fn close_own_files(kept: RawFd) {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<RawFd> =
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|&fd| fd > 2 && fd != kept) {
+        // SAFETY: the values that own these files are in frames that the child never returns to.
+        unsafe {
+            if libc::fcntl(fd, libc::F_GETFD) == libc::FD_CLOEXEC {
+                libc::close(fd);
+            }
+        }
+    }
+}
+
 fn detach(kept: RawFd) {
     // Without cgroups PBS knows a job's processes by their session, so that is left only to be rid
     // of a terminal.
@@ -116,16 +164,9 @@ fn detach(kept: RawFd) {
         Ok(_) => rustix::process::setsid().map(drop),
         Err(_) => rustix::process::setpgid(None, None),
     };
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<RawFd> =
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    // SAFETY: the values that own these files are in frames that the child never returns to.
+    close_own_files(kept);
+    // SAFETY: the standard streams have no owner, and the path is a C string.
     unsafe {
-        for fd in open.into_iter().filter(|&fd| fd > 2 && fd != kept) {
-            if libc::fcntl(fd, libc::F_GETFD) == libc::FD_CLOEXEC {
-                libc::close(fd);
-            }
-        }
         let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
         for stream in 0..3 {
             libc::dup2(null, stream);

@@ -111,6 +111,11 @@ impl Fleet {
         command: &Command,
     ) -> Result<(Helper, Option<PeerId>)> {
         let mut process = options.site.here.prepare(command)?;
+        let is_farspan = || std::env::current_exe().is_ok_and(|this| this == options.executable);
+        if self.starter.is_none() && options.site.scheduler.is_none() && is_farspan() {
+            let agent = || crate::agent::run(&AgentOptions::Local).is_ok();
+            os::run_instead(&mut process, b"farspan\0agent\0local", agent);
+        }
         match (self.starter.as_ref().map(|starter| starter.delivery()), &self.ticket) {
             (None | Some(Delivery::Streams), _) => {
                 let (ours, theirs) = UnixStream::pair().cannot(|| "make a socket")?;

@@ -112,6 +112,10 @@ impl Server {
                 .filter(|batch| !batch.is_loan())
                 .map(|batch| batch.output.to_string_lossy().into_owned().into()),
         };
+        if batch.is_some() {
+            // Someone has put a job that had ended back in the queue.
+            let _ = std::fs::remove_file(self.slot.directory.join(crate::jobs::VERDICT));
+        }
         self.record.record(None, Event::Opened(opening));
     }
 
