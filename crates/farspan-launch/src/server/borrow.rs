@@ -2,7 +2,7 @@
 //! coordinator, so that the pool's client cannot tell the difference.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -45,8 +45,10 @@ impl Server {
         let (mut guard, mut told) = (None, Told::default());
         let served = self.queue(scheduler, &mut guard).and_then(|job| {
             let link = self.claim(scheduler, &job)?;
-            self.relay(link, &mut told);
-            Ok(job)
+            match self.relay(link, &mut told).map_err(|error| error.kind()) {
+                Err(ErrorKind::TimedOut | ErrorKind::HostUnreachable) => Err(cut_off(&job)),
+                _ => Ok(job),
+            }
         });
         let recorded = self.recorded_end();
         let outcome = match (served, told.withheld.take(), recorded.clone()) {
@@ -150,48 +152,45 @@ impl Server {
     }
 
     /// Passes on the owner's orders and the pool's notices, until either has gone.
-    fn relay(&mut self, mut link: Link, told: &mut Told) {
+    fn relay(&mut self, mut link: Link, told: &mut Told) -> io::Result<()> {
         // Other clients find the pool by its ticket.
         self.hub.close_all_but(self.owner);
         link.greet(&Greeting::Client);
         let mut inputs = std::mem::take(&mut self.deferred);
         let alone = self.options.purpose == Purpose::Run;
-        let mut relay = || -> io::Result<()> {
-            self.hub.watch(link.input())?;
-            loop {
-                for (_, input) in inputs.drain(..).filter(|(peer, _)| *peer == self.owner) {
-                    match input {
-                        Input::Order(order) => {
-                            told.stopping |= matches!(order, Order::Stop(..));
-                            link.send(&order);
-                        }
-                        _ => return Ok(()),
+        self.hub.watch(link.input())?;
+        loop {
+            for (_, input) in inputs.drain(..).filter(|(peer, _)| *peer == self.owner) {
+                match input {
+                    Input::Order(order) => {
+                        told.stopping |= matches!(order, Order::Stop(..));
+                        link.send(&order);
                     }
+                    _ => return Ok(()),
                 }
-                // A pool that has gone is noticed by reading, after what it said last.
-                let _ = link.flush();
-                while link.fill()? {
-                    while let Some(notice) = link.receive()? {
-                        match notice {
-                            Notice::Ended(_, outcome)
-                                if alone && !told.stopping && outcome.is_unexplained() =>
-                            {
-                                link.send(&Order::Finish(told.withheld.insert(outcome).clone()));
-                            }
-                            _ if told.withheld.is_some() => {}
-                            notice => {
-                                told.note(&notice);
-                                self.hub.send(self.owner, &notice);
-                            }
-                        }
-                    }
-                    self.hub.flush();
-                }
-                let retry = link.is_backed_up().then(|| Instant::now() + Duration::from_millis(1));
-                inputs = self.hub.wait(retry);
             }
-        };
-        let _ = relay();
+            // A pool that has gone is noticed by reading, after what it said last.
+            let _ = link.flush();
+            while link.fill()? {
+                while let Some(notice) = link.receive()? {
+                    match notice {
+                        Notice::Ended(_, outcome)
+                            if alone && !told.stopping && outcome.is_unexplained() =>
+                        {
+                            link.send(&Order::Finish(told.withheld.insert(outcome).clone()));
+                        }
+                        _ if told.withheld.is_some() => {}
+                        notice => {
+                            told.note(&notice);
+                            self.hub.send(self.owner, &notice);
+                        }
+                    }
+                }
+                self.hub.flush();
+            }
+            let retry = link.is_backed_up().then(|| Instant::now() + Duration::from_millis(1));
+            inputs = self.hub.wait(retry);
+        }
     }
 
     fn recorded_end(&self) -> Option<Outcome> {
@@ -212,8 +211,7 @@ impl Server {
             }
             std::thread::sleep(Duration::from_millis(250));
         }
-        let lost = format!("the first node of job {job} is down, or its link is cut");
-        seen.unwrap_or(Error::failure(lost).into())
+        seen.unwrap_or(cut_off(job))
     }
 
     /// The outcome of a job that ended without recording one.
@@ -237,6 +235,10 @@ impl Server {
             }
         }
     }
+}
+
+fn cut_off(job: &str) -> Outcome {
+    Error::failure(format!("the first node of job {job} is down, or its link is cut")).into()
 }
 
 impl Told {
