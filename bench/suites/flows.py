@@ -58,12 +58,14 @@ def run(bench: Bench) -> None:
 
     Farspan's times are those of the whole command, and the peers' leave out starting Python.
     """
-    if bench.wants("smartsim"):
-        theirs = peer(bench, "smartsim", SMARTSIM)
-        bench.row("1,000 members", command_line(bench, MEMBERS), "SmartSim", theirs, "s", 10)
-    if bench.wants("psij"):
-        theirs = peer(bench, "psij-python", PSIJ)
-        bench.row("1,000 members, again", command_line(bench, MEMBERS), "PSI/J", theirs, "s", 2)
+    for name, package, script, count, target in [
+        ("SmartSim", "smartsim", SMARTSIM, 100, 10),
+        ("PSI/J", "psij-python", PSIJ, MEMBERS, 2),
+    ]:
+        if bench.wants(package):
+            theirs = count / peer(bench, package, script, count)
+            ours = MEMBERS / command_line(bench, MEMBERS)
+            bench.row(f"1,000 members ({count} for the peer)", ours, name, theirs, "1/s", target)
     if bench.wants("python"):
         interpreter = with_package(bench)
         pairs = [
@@ -110,11 +112,11 @@ def environment(bench: Bench, name: str) -> Path:
     return python
 
 
-def peer(bench: Bench, package: str, script: str) -> float:
+def peer(bench: Bench, package: str, script: str, count: int) -> float:
     """The seconds that a peer says it took, on its local launcher."""
     python = environment(bench, package)
     bench.output([python, "-m", "pip", "install", "--quiet", package])
-    return float(timed(bench, isolated([python, "-c", script, str(MEMBERS)]))[1].split()[-1])
+    return float(timed(bench, isolated([python, "-c", script, str(count)]))[1].split()[-1])
 
 
 def with_package(bench: Bench) -> Path:

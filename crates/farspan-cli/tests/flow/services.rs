@@ -100,6 +100,19 @@ fn a_step_that_a_service_leaves_no_room_for_fails_and_does_not_hang() {
 }
 
 #[test]
+fn a_flow_in_a_step_has_only_that_steps_share() {
+    let project = Project::new(
+        "[service.db]\ncommand = ['sleep', '600']\n[step.a]\nneeds = 'db'\nranks = 2\ncommand = 'true'",
+    );
+    let within = |cpus: u32| {
+        project
+            .sh(&format!("farspan pool -n 4 -- farspan run -n 1 -c {cpus} farspan flow flow.toml"))
+    };
+    within(2).finish().expect(2).says(&["line 3", "no room for it beside db"]);
+    within(3).succeed();
+}
+
+#[test]
 fn the_secret_is_private() {
     let project = Project::new(
         r#"[service.db]

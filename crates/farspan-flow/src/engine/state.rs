@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_launch::signal::SIGTERM;
-use farspan_launch::{Cause, Error, Notice, Outcome, Result, Sender, StepId, StepSpec};
-use farspan_plan::{Ledger, Node};
+use farspan_launch::{Cause, Error, Notice, Order, Outcome, Result, Sender, StepId, StepSpec};
+use farspan_plan::{Ledger, Node, Sharing};
 
 use super::report::log_name;
 use super::service::Phase;
@@ -77,6 +77,8 @@ pub struct State {
     pub owns_pool: bool,
     /// The pool's id and its nodes, once it has them.
     pub pool: Option<(String, Ledger)>,
+    /// The id of a pool while it is being asked for the enclosing step's share.
+    enclosing_id: String,
     pub plans: Vec<Plan>,
     pub tasks: Vec<Progress>,
     pub shards: Vec<Vec<Shard>>,
@@ -119,6 +121,7 @@ impl State {
             sender,
             owns_pool,
             pool: None,
+            enclosing_id: String::new(),
             plans: Vec::new(),
             tasks: Vec::new(),
             shards: Vec::new(),
@@ -241,6 +244,18 @@ impl State {
         Ok(())
     }
 
+    /// A flow that is itself in a step has only that step's share, which a plan for all of it shows.
+    fn described(&mut self, id: String, nodes: Vec<Node>) {
+        match StepSpec::new(vec!["true".into()]) {
+            Ok(spec) if spec.parent.is_some() && !self.owns_pool => {
+                self.enclosing_id = id;
+                self.sender
+                    .send(Order::Plan(Box::new(StepSpec { sharing: Sharing::Whole, ..spec })));
+            }
+            _ => self.begin(id, nodes),
+        }
+    }
+
     fn begin(&mut self, id: String, nodes: Vec<Node>) {
         self.pool = Some((id, Ledger::new(nodes.clone(), None)));
         self.news = true;
@@ -255,7 +270,13 @@ impl State {
     pub fn hear(&mut self, notice: Notice) {
         match notice {
             Notice::Remark(text) => self.events.push(Event::Remark(text)),
-            Notice::Described(id, nodes) if self.pool.is_none() => self.begin(id, nodes),
+            Notice::Described(id, nodes) if self.pool.is_none() => self.described(id, nodes),
+            Notice::Planned(plan) => {
+                let shares = plan.nodes.into_iter().map(|node| node.share).collect();
+                let id = std::mem::take(&mut self.enclosing_id);
+                self.begin(id, shares);
+            }
+            Notice::Refused(error) if self.pool.is_none() => self.interrupt(error.into()),
             Notice::Accepted(step) => {
                 let Some(flight) = self.asked.pop_front() else { return };
                 flight.doom.iter().for_each(|outcome| self.send_stop(step, outcome));
