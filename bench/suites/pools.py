@@ -80,4 +80,6 @@ def on_slurm(bench: Bench) -> None:
         bench.row("a four-node step", ours, "srun", theirs, "ms", 10)
         [ours] = medians(bench, pool, [f"{farspan} run --each {quoted(commands)}"], 3)
         [theirs] = medians(bench, job, [sruns], 3)
-        bench.row("trivial steps on 4 nodes", 2e6 / ours, "16 sruns at once", 64e3 / theirs, "1/s", 20)
+        bench.row(
+            "trivial steps on 4 nodes", 2e6 / ours, "16 sruns at once", 64e3 / theirs, "1/s", 20
+        )
