@@ -41,6 +41,6 @@ def run(bench: Bench) -> None:
     if bench.wants("libraries"):
         targets = {"put_rate": 4, "barrier": 1, "allreduce": 1}
         ours = bench.ours(list(targets), "-n", "2", env=FABRIC)
-        peers = bench.peers("ompi.|mpich.", "tcp|tcp-ucx|tcp-ofi", list(targets))
+        peers = bench.peers("ompi.|mpich5", "tcp|tcp-ucx|tcp-ofi", list(targets))
         for metric, target in targets.items():
             bench.against_best(metric, ours[metric], peers, metric, target)

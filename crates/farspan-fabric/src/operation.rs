@@ -125,6 +125,8 @@ pub(crate) struct Request {
     group: usize,
     /// The registration of `local`, kept between attempts.
     region: Option<Owned<sys::Mr>>,
+    /// What `local` points into, if the caller's buffer could not be registered.
+    copy: Vec<u8>,
 }
 
 /// A request that the provider has.
@@ -180,6 +182,7 @@ impl Endpoint {
                 remote,
                 group,
                 region: None,
+                copy: Vec::new(),
             });
         };
         for offset in (0..len).step_by(self.max_transfer) {
@@ -214,6 +217,7 @@ impl Endpoint {
             remote,
             group,
             region: None,
+            copy: Vec::new(),
         });
     }
 
@@ -248,7 +252,15 @@ impl Endpoint {
                 } else {
                     sys::READ
                 };
-                request.region = self.open_local(request.local, len, access)?;
+                request.region = match self.open_local(request.local, len, access) {
+                    // verbs registers only writable memory, and a put may come from a constant.
+                    Err(_) if access == sys::WRITE => {
+                        request.copy = std::slice::from_raw_parts(request.local, len).to_vec();
+                        request.local = request.copy.as_mut_ptr();
+                        self.open_local(request.local, len, access)?
+                    }
+                    registered => registered?,
+                };
             }
             let mut desc =
                 descriptor(if through_scratch { &self.arena_region } else { &request.region });

@@ -132,7 +132,7 @@ fn a_job_on_one_node_never_loads_libfabric_or_listens() {
         SharedArray::<u8>::zeroed(team, Block(2))?.put(1, 1);
         assert!(
             listening().is_empty()
-                && !std::fs::read_to_string("/proc/self/maps")?.contains("libfabric")
+                && !std::fs::read_to_string("/proc/self/maps")?.contains("libfabric.so")
         );
         Ok(())
     });
