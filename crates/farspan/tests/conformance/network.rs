@@ -81,16 +81,6 @@ fn unordered_operations_to_a_stopped_locale_wait_for_it() {
 fn a_locale_that_dies_in_a_transfer_is_named_with_no_help_from_the_starter() {
     let program = |team: &farspan::Team| {
         let array = SharedArray::<u8>::zeroed(team, Block(2 << 20))?;
-        if team.rank() == 1 {
-            // While something holds the starter's socket open, the starter sees no death.
-            let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
-            Command::new("cat")
-                .stdin(socket)
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .map(std::mem::forget)?;
-        }
         let process = team.broadcast(1, std::process::id)?;
         if team.rank() == 0 {
             let stopped = std::mem::ManuallyDrop::new(Stopped::new(process));
@@ -100,10 +90,23 @@ fn a_locale_that_dies_in_a_transfer_is_named_with_no_help_from_the_starter() {
         }
         team.barrier()
     };
-    job(2, "tcp").check(
-        || farspan::run_spmd(program),
-        fails_saying(&["lost locale 1 on", "has probably ended"]),
-    );
+    let main = || {
+        // While something holds the starter's socket open, the starter sees no death. The holder starts
+        // first, so that it inherits none of the provider's sockets, and waits for locale 1's parent.
+        if std::env::var("PMI_RANK").is_ok_and(|rank| rank == "1") {
+            let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
+            let parent = format!("--pid={}", std::os::unix::process::parent_id());
+            let mut holder = Command::new("tail");
+            holder
+                .args([&parent, "-f", "/dev/null"])
+                .stdin(socket)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null());
+            std::mem::forget(holder.spawn()?);
+        }
+        farspan::run_spmd(program)
+    };
+    job(2, "tcp").check(main, fails_saying(&["lost locale 1 on", "has probably ended"]));
 }
 
 /// The addresses on which this process listens for TCP.
