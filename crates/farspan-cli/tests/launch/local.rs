@@ -169,6 +169,19 @@ fn killing_the_run_by_its_command_line_leaves_the_agent_to_clean_up() {
 }
 
 #[test]
+fn one_rank_can_run_under_gdb_with_the_input() {
+    if !farspan_testkit::privileged() {
+        return;
+    }
+    let desk = Desk::new();
+    let script =
+        "printf 'run\\nquit\\n' | farspan run -n 2 --debug 1 --label printenv FARSPAN_RANK";
+    let output = desk.sh(script).succeed();
+    assert!(output.contains("[0] 0\n") && output.contains("[1] [Inferior 1"), "{output}");
+    desk.sh("farspan run -n 2 --debug 2 true").finish().expect(2).says(&["no rank 2"]);
+}
+
+#[test]
 fn a_warning_comes_before_the_time_limit() {
     let script = r#"farspan run -n 2 -t 4s --signal USR1@2s sh -c 'trap "echo warned" USR1; while :; do sleep 0.1; done'"#;
     assert_eq!(
