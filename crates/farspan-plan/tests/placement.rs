@@ -108,7 +108,7 @@ fn a_ledger_never_lends_anything_twice_and_gets_it_all_back() {
             None if held.is_empty() => assert!(!possible, "{shape:?}"),
             None => ledger.give_back(&held.swap_remove(rng.usize(..held.len()))),
         }
-        for index in 0..nodes.len() {
+        for (index, whole) in nodes.iter().enumerate() {
             let here = || {
                 held.iter()
                     .flat_map(|plan| &plan.nodes)
@@ -118,7 +118,7 @@ fn a_ledger_never_lends_anything_twice_and_gets_it_all_back() {
             let (mut cpus, mut gpus) = (HashSet::new(), HashSet::new());
             assert!(here().flat_map(|rank| &rank.cpus).all(|cpu| cpus.insert(cpu)));
             assert!(here().flat_map(|rank| &rank.gpus).all(|gpu| gpus.insert(gpu)));
-            assert!(here().map(|rank| rank.memory.0).sum::<u64>() <= nodes[index].usable.0);
+            assert!(here().map(|rank| rank.memory.0).sum::<u64>() <= whole.usable.0);
         }
     }
     held.iter().for_each(|plan| ledger.give_back(plan));
