@@ -126,7 +126,7 @@ fn ranks_find_the_shard_beside_them() {
     assert_eq!(cluster.user("scontrol show job").succeed().trim(), "No jobs in the system");
 
     let counted = cluster
-        .user("farspan flow -N 3 --ranks-per-node 2 flow.toml >&2 && sort flow.run/sim/*.log")
+        .user("farspan flow -N 3 --ranks-per-node 2 --starter-arg=--mpi=pmi2 flow.toml >&2 && sort flow.run/sim/*.log")
         .succeed();
     assert_eq!(counted, "1\n1\n2\n2\n");
     let steps = cluster.user("cat flow.run/direct/*.log").succeed();

@@ -18,7 +18,7 @@ const SLURM: Kind = Kind {
     job_variable: "SLURM_JOB_ID",
     directive: "#SBATCH -p",
     no_such_queue: "nvalid partition",
-    direct: "",
+    direct: "--starter-arg=--mpi=pmi2",
     default_ranks: 4,
 };
 
