@@ -4,8 +4,7 @@ use farspan_testkit::Run;
 
 use crate::*;
 
-const WHERE: &str =
-    "sh -c 'echo $(hostname) $(OMP_NUM_THREADS= nproc) \"$X\" ${OMPI_COMM_WORLD_SIZE-}'";
+const WHERE: &str = "sh -c 'echo $(hostname) $(OMP_NUM_THREADS= nproc) \"$X\" ${OMPI_MCA_orte_hnp_uri-}${HYDI_CONTROL_FD-}'";
 
 #[test]
 fn each_mpirun_spreads_agents_under_slurm_and_over_ssh() {
