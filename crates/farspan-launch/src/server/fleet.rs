@@ -314,6 +314,9 @@ impl Server {
                 return Err(self.failed_start(arrivals, None, &why));
             }
             if let Some(host) = self.unstartable() {
+                // What the task wrote travels apart from the news of its end, and may come later.
+                std::thread::sleep(Duration::from_millis(500));
+                self.fleet.runs[0].helper.poll();
                 let testimony = self.fleet.testimony(&self.fleet.runs[0].helper);
                 return Err(self.not_started(&host, &format!("it failed there{testimony}")));
             }

@@ -98,6 +98,11 @@ impl Starter for Srun {
             ),
             ("has expired", "the job has ended; leave its shell and ask for a new one"),
             ("Invalid job id", "the job has ended; leave its shell, or unset SLURM_JOB_ID"),
+            // A task that cannot be run exits with the error's number, and 2 is "no such file".
+            (
+                "Exited with exit code 2\n",
+                "the farspan program must be at the same path on every node",
+            ),
             ("execve()", "the farspan program must be at the same path on every node"),
         ];
         known.iter().find(|(sign, _)| said.contains(sign)).map(|(_, advice)| advice.to_string())
