@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use farspan_launch::jobs::{Jobs, State, Status, Subject};
-use farspan_launch::{Cause, Console, Error, Outcome, Result, Settings, record, signal};
+use farspan_launch::{Cause, Console, Error, Outcome, Result, Settings, signal};
 use farspan_plan::time;
 
 use crate::Done;
@@ -96,25 +96,16 @@ pub fn status(args: &StatusArgs) -> Done {
     words::print(&if args.ranks { rank_table(all) } else { status_table(all) })
 }
 
-fn state(status: &Status) -> String {
-    format!("{:?}", status.state).to_lowercase()
-}
-
 fn status_table<'a>(statuses: impl Iterator<Item = &'a Status>) -> String {
     let row = |status: &Status| {
-        let until = status.ended.or(status.outcome.is_none().then(record::now));
-        let elapsed = status
-            .started
-            .zip(until)
-            .map(|(from, until)| time::show(Duration::from_millis(until.saturating_sub(from))));
-        let what = status.name.clone().unwrap_or_else(|| status.command.join(" "));
+        let (elapsed, what) = (status.elapsed().map(time::show), status.title());
         let or_dash =
             |cell: Option<String>| cell.filter(|cell| !cell.is_empty()).unwrap_or("-".into());
         let (exit, hosts) =
             (status.exit_status.map(|exit| exit.to_string()), Some(shorten(&status.hosts, 30)));
         [
             status.id.clone(),
-            state(status),
+            status.state.name().into(),
             or_dash(exit),
             or_dash(elapsed),
             or_dash(hosts),
@@ -133,7 +124,7 @@ fn rank_table<'a>(statuses: impl Iterator<Item = &'a Status>) -> String {
             let row = |rank: &farspan_launch::Process| {
                 [
                     status.id.clone(),
-                    state(status),
+                    status.state.name().into(),
                     rank.rank.to_string(),
                     node.host.clone(),
                     rank.pid.to_string(),
@@ -171,7 +162,7 @@ pub fn wait(args: &WaitArgs) -> Done {
         say(&format!("{}: {detail}", status.id));
     }
     if let Some(status) = statuses.iter().find(|status| status.outcome.is_none()) {
-        let message = format!("gave up waiting: {} is still {}", status.id, state(status));
+        let message = format!("gave up waiting: {} is still {}", status.id, status.state.name());
         return Err(Outcome::new(Cause::Failed, TIMED_OUT, message));
     }
     let first = failures().find_map(|status| status.outcome.clone());

@@ -9,6 +9,7 @@ mod jobs;
 mod nodes;
 mod pool;
 mod preview;
+mod report;
 mod request;
 mod run;
 mod signals;
@@ -55,6 +56,8 @@ enum Command {
     Logs(jobs::LogsArgs),
     /// Stop jobs or steps, or send their ranks a signal
     Kill(jobs::KillArgs),
+    /// Write a page that shows a job: its steps, nodes, memory, traffic and first failure
+    Report(report::ReportArgs),
     /// Check that locales start and reach each other here
     Hello(Box<run::HelloArgs>),
     /// Measure how fast locales communicate here
@@ -132,6 +135,7 @@ fn dispatch(invocation: Invocation) -> ExitCode {
         Command::Wait(args) => jobs::wait(&args),
         Command::Logs(args) => jobs::logs(&args),
         Command::Kill(args) => jobs::kill(&args),
+        Command::Report(args) => report::report(&args),
         Command::Hello(args) => run::hello(*args),
         Command::Bench(args) => run::bench(*args),
         Command::Doctor(args) => doctor::doctor(&args),

@@ -98,10 +98,8 @@ pub fn run(args: RunArgs, invocation: &Invocation) -> Done {
 }
 
 impl HelloArgs {
-    fn launch(&self, words: Vec<String>, adjust: impl FnOnce(&mut StepSpec)) -> Done {
-        let argv = std::iter::once(crate::executable()?.into())
-            .chain(words.into_iter().map(OsString::from))
-            .collect();
+    fn launch(&self, words: Vec<OsString>, adjust: impl FnOnce(&mut StepSpec)) -> Done {
+        let argv = std::iter::once(crate::executable()?.into()).chain(words).collect();
         let mut spec = self.step.spec(&self.site, vec![(None, argv)])?;
         spec.sharing = if self.overlap { Sharing::Overlap } else { Sharing::Disjoint };
         adjust(&mut spec);

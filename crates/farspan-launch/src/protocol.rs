@@ -10,6 +10,7 @@ use farspan_site::starter::Identity;
 use serde::{Deserialize, Serialize};
 
 use crate::lane::Load;
+use crate::record::Traffic;
 use crate::{Environment, Error, Outcome, StepId, StepSpec};
 
 /// How much of an attached step's output the record keeps.
@@ -165,6 +166,7 @@ pub(crate) struct RankEnd {
     /// Whether it ever joined the step's PMI, and whether it then finalised.
     pub joined: bool,
     pub finalised: bool,
+    pub traffic: Option<Traffic>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,4 +3,5 @@
 pub mod client;
 mod libpmix;
 pub mod server;
+pub mod traffic;
 pub mod wire;

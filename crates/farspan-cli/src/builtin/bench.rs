@@ -1,10 +1,13 @@
 //! `farspan bench`: which metrics there are, how they are timed, and how they are printed. The work is that
 //! of `bench/peers/bench.c`, so that figures compare.
 
+use std::ffi::OsString;
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use farspan::{Error, Result, Team};
+use farspan_report::Figure;
 
 use super::workload::{self, Workload};
 
@@ -20,6 +23,9 @@ pub struct BenchArgs {
     /// Print one JSON object of metric to number
     #[arg(long)]
     pub json: bool,
+    /// Also write the figures as a page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     /// Measure only these metrics
     #[arg(long, value_name = "METRIC", value_delimiter = ',', value_parser = METRICS.map(|(name, ..)| name))]
     pub only: Vec<String>,
@@ -33,12 +39,15 @@ pub struct BenchArgs {
 
 impl BenchArgs {
     /// The arguments that parse to these.
-    pub fn to_args(&self) -> Vec<String> {
+    pub fn to_args(&self) -> Vec<OsString> {
         let mut args = vec![format!("--table-mib={}", self.table_mib)];
         args.extend(self.only.iter().map(|metric| format!("--only={metric}")));
         args.extend(self.json.then(|| "--json".into()));
         args.extend(self.skewed.then(|| "--skewed".into()));
-        args
+        // The ranks may start in another directory.
+        let html = self.html.iter().map(|path| std::path::absolute(path).unwrap_or(path.clone()));
+        let html = html.flat_map(|path| ["--html".into(), path.into()]);
+        args.into_iter().map(OsString::from).chain(html).collect()
     }
 }
 
@@ -148,10 +157,10 @@ pub(super) fn verify(what: &str, wrong: u64) -> Result<()> {
 }
 
 pub(super) fn measure(args: &BenchArgs) -> Result<()> {
-    let (mut figures, mut out) = (serde_json::Map::new(), std::io::stdout());
+    let (mut figures, mut out) = (Vec::new(), std::io::stdout());
     let locales = farspan::locales().len();
+    let route = workload::partner().transport();
     if !args.json {
-        let route = workload::partner().transport();
         writeln!(
             out,
             "{locales} locales; locale 0 reaches locale {} by {route}",
@@ -164,14 +173,17 @@ pub(super) fn measure(args: &BenchArgs) -> Result<()> {
         }
         let workload = Workload { slots: (args.table_mib as usize) << 17, skewed: args.skewed };
         let figure = unit.of(workload.seconds_per_operation(name)?, locales);
-        figures.insert(name.into(), figure.into());
+        figures.push(Figure { name, meaning, unit: unit.name(), value: figure });
         if !args.json {
             let decimals = if figure < 1.0 { 4 } else { 2 };
             writeln!(out, "{name:<11}{figure:>11.decimals$} {:<6} {meaning}", unit.name())?;
         }
     }
     if args.json {
-        writeln!(out, "{}", serde_json::Value::Object(figures))?;
+        let pairs = figures.iter().map(|figure| (figure.name, figure.value));
+        writeln!(out, "{}", serde_json::Value::from_iter(pairs))?;
     }
-    Ok(())
+    let Some(path) = &args.html else { return Ok(()) };
+    crate::report::save(path, &farspan_report::bench(locales, route, &figures))
+        .map_err(Error::other)
 }

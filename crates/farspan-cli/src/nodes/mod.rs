@@ -1,6 +1,7 @@
 //! `farspan nodes`: its arguments, and the way from each subcommand to its output.
 
 mod render;
+mod replayed;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -120,6 +121,9 @@ struct ReplayArgs {
     /// Send each job to the partition with the smallest nodes that hold it, instead of its own
     #[arg(long)]
     smallest_partition: bool,
+    /// Also write the comparison as a page, with charts
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Add each job's nodes and start to the JSON
     #[arg(long, requires = "json")]
     jobs: bool,
@@ -310,6 +314,9 @@ impl ReplayArgs {
             placements: self.jobs,
         };
         let comparison = replay::replay(&Trace::read(&self.trace)?, &clusters, &settings)?;
-        self.inputs.answer(&comparison, render::replay, true)
+        if let Some(path) = &self.html {
+            crate::report::save(path, &replayed::page(&comparison))?;
+        }
+        self.inputs.answer(&comparison, replayed::words, true)
     }
 }

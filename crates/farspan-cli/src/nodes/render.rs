@@ -1,13 +1,10 @@
 //! The results of `farspan nodes` in words and tables.
 
-use std::time::Duration;
-
 use farspan_nodes::RealMemory;
 use farspan_nodes::check::{Finding, Report, Severity};
 use farspan_nodes::fit::{Fit, GroupFit, Outcome};
 use farspan_nodes::plan::{FileChange, Plan};
-use farspan_nodes::replay::{Comparison, Run};
-use farspan_plan::{Size, counted, time};
+use farspan_plan::{Size, counted};
 
 const WIDTH: usize = 100;
 
@@ -142,66 +139,6 @@ pub fn fit(fit: &Fit) -> String {
         )
 }
 
-pub fn replay(comparison: &Comparison) -> String {
-    let span = |seconds: f64| {
-        let unit = [3600.0, 60.0].into_iter().find(|unit| seconds >= 24.0 * unit).unwrap_or(1.0);
-        time::show(Duration::from_secs_f64((seconds / unit).round() * unit))
-    };
-    let measure =
-        |name: &str, value: &dyn Fn(&Run) -> Option<f64>, show: &dyn Fn(f64) -> String| {
-            let first = value(&comparison.runs[0]).filter(|&first| show(first) != show(0.0));
-            let cell = |(index, run): (usize, &Run)| {
-                let change = first.zip(value(run)).filter(|_| index > 0);
-                let change = change.map_or(String::new(), |(first, own)| {
-                    format!(" ({:+.1}%)", (own / first - 1.0) * 100.0)
-                });
-                or_dash(value(run).map(show)) + &change
-            };
-            [name.to_owned()]
-                .into_iter()
-                .chain(comparison.runs.iter().enumerate().map(cell))
-                .collect::<Vec<_>>()
-        };
-    let whole = |value: f64| format!("{value:.0}");
-    let rows = [
-        measure("Node-hours", &|run| Some(run.usage.node_hours), &|hours| format!("{hours:.1}")),
-        measure("Cost", &|run| run.usage.cost, &|cost| format!("{cost:.2}")),
-        measure("CPUs in use", &|run| Some(run.usage.cpu_use), &|share| {
-            format!("{:.1}%", share * 100.0)
-        }),
-        measure("Nodes started", &|run| Some(run.usage.boots as f64), &whole),
-        measure("Mean wait", &|run| Some(run.usage.wait.mean), &span),
-        measure("95% wait under", &|run| Some(run.usage.wait.p95 as f64), &span),
-        measure("Longest wait", &|run| Some(run.usage.wait.longest as f64), &span),
-        measure("Jobs refused", &|run| Some(run.refused_jobs as f64), &whole),
-    ];
-    let names: Vec<_> = comparison.runs.iter().map(|run| run.config.to_string_lossy()).collect();
-    let header: Vec<&str> = [""].into_iter().chain(names.iter().map(AsRef::as_ref)).collect();
-    let days = comparison.seconds as f64 / 86_400.0;
-    let mut text = format!(
-        "{} over {days:.1} days\n\n{}\n",
-        counted(comparison.jobs, "job"),
-        table(&header, 1, rows)
-    );
-
-    let mut say = |count: usize, what: &str| {
-        text.extend((count > 0).then(|| wrap(&format!("{}: {what}.", counted(count, "job")), "")))
-    };
-    say(comparison.refused_jobs, "refused by a configuration, and so left out of all totals");
-    say(comparison.unfinished_jobs, "never ran or not yet ended, and so left out");
-    for (run, name) in comparison.runs.iter().zip(&names) {
-        say(
-            run.moved_jobs,
-            &format!("sent to the default partition of {name}, which lacks their own"),
-        );
-    }
-    let mut groups = comparison.runs.iter().flat_map(|run| &run.usage.groups);
-    text.extend(groups.find(|group| group.cost.is_none()).map(|group| {
-        format!("Cost needs --catalog and --prices with the type of {}.\n", group.nodes)
-    }));
-    text + &wrap(comparison.caveat, "")
-}
-
 fn finding(finding: &Finding) -> String {
     let severity = if finding.severity == Severity::Serious { "serious" } else { "warning" };
     let (problem, fix) =
@@ -228,12 +165,12 @@ fn legend(mut sizes: impl Iterator<Item = RealMemory>) -> String {
     format!("Memory is in MiB for each node.{estimate}\n")
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
+pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
 /// Aligned columns; those after the first `words` hold figures and are set to the right.
-fn table(header: &[&str], words: usize, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub fn table(header: &[&str], words: usize, rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let header = header.iter().map(|&name| name.to_owned()).collect();
     let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
     let width = |column: usize| {
@@ -257,7 +194,7 @@ fn table(header: &[&str], words: usize, rows: impl IntoIterator<Item = Vec<Strin
     rows.iter().map(line).collect()
 }
 
-fn wrap(text: &str, margin: &str) -> String {
+pub fn wrap(text: &str, margin: &str) -> String {
     let mut lines = vec![margin.to_owned()];
     for word in text.split(' ') {
         match lines.last_mut() {

@@ -8,6 +8,7 @@ mod memory;
 mod pool;
 mod pool_on_cluster;
 mod records;
+mod reports;
 mod slurm;
 mod starters;
 mod strangers;

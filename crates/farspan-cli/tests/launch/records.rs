@@ -46,7 +46,7 @@ fn a_killed_coordinator_leaves_a_record_that_agrees_with_what_clients_were_told(
 }
 
 /// A desk with the records that format 1 wrote. They must never be rewritten to suit the reader.
-fn with_format_1() -> Desk {
+pub fn with_format_1() -> Desk {
     let desk = Desk::new();
     let records = repository().join("crates/farspan-cli/tests/launch/format-1");
     desk.sh(r#"mkdir -p .local/state/farspan; cp -R "$1" .local/state/farspan/jobs; ln -s b4tch2 .local/state/farspan/jobs/42"#).arg(records).succeed();

@@ -205,10 +205,9 @@ impl Step {
         };
         let out_of_memory = if suspect { node.memory.claim() } else { None };
         let (joined, finalised) = (standing != Standing::Absent, standing == Standing::Finished);
-        node.report(
-            self.id,
-            Report::RankEnded(RankEnd { rank, exit, peak, out_of_memory, joined, finalised }),
-        );
+        let traffic = self.wire_up.traffic(rank);
+        let end = RankEnd { rank, exit, peak, out_of_memory, joined, finalised, traffic };
+        node.report(self.id, Report::RankEnded(end));
     }
 
     pub fn finish(mut self, node: &mut Node) -> Keeper {

@@ -13,7 +13,7 @@ use crate::protocol::{
     ATTACHED_LOG, Chunk, Delivery, Exit, Launch, Notice, Placed, Process, RankEnd, Receipt, Report,
     Route, ToAgent,
 };
-use crate::record::Event;
+use crate::record::{Event, Tally};
 use crate::signal::SIGTERM;
 use crate::{Cause, Error, Outcome, StepId};
 
@@ -31,6 +31,8 @@ pub struct Part {
     launched: bool,
     done: bool,
     processes: Vec<Process>,
+    /// The sum of its ranks' peaks.
+    held: Size,
 }
 
 #[derive(Default)]
@@ -53,6 +55,7 @@ pub struct Running {
     absentee: Option<u32>,
     fence: (usize, Vec<u8>),
     peak: Size,
+    traffic: Tally,
     logged: usize,
     alarms: Vec<(Instant, Alarm)>,
 }
@@ -77,6 +80,22 @@ impl Running {
 
     fn node_of(&self, rank: u32) -> &farspan_plan::NodePlan {
         &self.plan.nodes[self.plan.nodes.partition_point(|node| node.ranks[0].rank <= rank) - 1]
+    }
+
+    fn size(&self) -> u32 {
+        self.plan.nodes.last().and_then(|node| node.ranks.last()).map_or(0, |last| last.rank + 1)
+    }
+
+    /// The record's entry for its end.
+    fn ending(&self, outcome: Outcome, detached: bool) -> Event {
+        let nodes = self.parts.chunk_by(|a, b| a.node == b.node).filter(|_| self.size() > 1);
+        Event::Ended {
+            outcome,
+            peak: self.peak,
+            peaks: nodes.map(|parts| Size(parts.iter().map(|part| part.held.0).sum())).collect(),
+            traffic: self.traffic.traffic(self.size()),
+            truncated: !detached && self.logged > ATTACHED_LOG,
+        }
     }
 
     fn active_agents(&self) -> Vec<AgentId> {
@@ -214,7 +233,13 @@ impl Coordinator {
             Report::Aborted { rank, status, predicate } => {
                 self.fail(id, self.culprit(id, rank).did(Cause::Exited, status, &predicate))
             }
-            Report::RankEnded(end) => self.rank_ended(id, end),
+            Report::RankEnded(mut end) => {
+                running.parts[part].held.0 += end.peak.0;
+                if let Some(traffic) = end.traffic.take() {
+                    running.traffic.add(running.size(), traffic.sent);
+                }
+                self.rank_ended(id, end)
+            }
             Report::Failed(why) => {
                 let host = running.plan.nodes[running.parts[part].node].share.name.clone();
                 let failure = Outcome::from(Error::failure(format!("on {host}: {why}")));
@@ -458,13 +483,10 @@ impl Coordinator {
     /// Records a step's end, tells those who care, and frees what it had.
     pub(super) fn remove(&mut self, id: StepId, outcome: Outcome) {
         let step = &self.steps[&id];
-        let (peak, logged) =
-            step.running.as_ref().map_or((Size(0), 0), |running| (running.peak, running.logged));
-        let truncated = !step.spec.detached && logged > ATTACHED_LOG;
-        self.effects.push(Effect::Record(
-            Some(id),
-            Event::Ended { outcome: outcome.clone(), peak, truncated },
-        ));
+        let never_ran = Running::default();
+        let ending = step.running.as_ref().unwrap_or(&never_ran);
+        let ending = ending.ending(outcome.clone(), step.spec.detached);
+        self.effects.push(Effect::Record(Some(id), ending));
         self.announce(id, Notice::Ended(id, outcome));
         let step = self.steps.remove(&id).expect("the step is known");
         if let Some(attached) = step.owner.and_then(|owner| self.clients.get_mut(&owner)) {

@@ -60,6 +60,7 @@ impl Simulation {
                         out_of_memory: None,
                         joined: false,
                         finalised: false,
+                        traffic: None,
                     };
                     let reports =
                         (launch.head_port.is_none().then_some(Report::HeadPort(1)).into_iter())

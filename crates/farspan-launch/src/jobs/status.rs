@@ -1,11 +1,13 @@
 //! Works out the state of a job or a step. A question that gets no answer means "unknown".
 
+use std::time::Duration;
+
 use farspan_plan::{Size, hostlist};
 use farspan_site::scheduler::{self, JobState};
 use serde::Serialize;
 
 use super::{Jobs, Subject, ended_by_scheduler};
-use crate::record::{Attempt, StepRecord, Steps};
+use crate::record::{Attempt, StepRecord, Steps, Traffic};
 use crate::{Cause, Client, Error, Outcome, Placed, Result, StepId};
 
 /// How a batch job ended that could not say so itself, kept because the scheduler will forget.
@@ -27,6 +29,20 @@ pub enum State {
     Cancelled,
     /// It has no final entry, and nobody who would know has answered.
     Unknown,
+}
+
+impl State {
+    /// Its name, as JSON and tables give it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+            Self::Unknown => "unknown",
+        }
+    }
 }
 
 /// All that is known of a job or a step. Times are milliseconds since 1970.
@@ -60,6 +76,12 @@ pub struct Status {
     pub nodes: Vec<Placed>,
     /// For a step that has ended, the most memory that any one of its processes held.
     pub peak_memory: Option<Size>,
+    /// For a step of several ranks that has ended, the sum of their peaks on each of `nodes`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub node_peaks: Vec<Size>,
+    /// For a step that has ended, who talked to whom, if its ranks counted that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
     /// For a step, the id of the step that started it.
     pub parent: Option<String>,
     /// A job's steps, or an array's elements, if they were asked for.
@@ -108,9 +130,22 @@ impl Status {
             hosts,
             nodes,
             peak_memory,
+            node_peaks: Vec::new(),
+            traffic: None,
             parent: None,
             steps,
         }
+    }
+
+    /// How long it ran, or has run so far.
+    pub fn elapsed(&self) -> Option<Duration> {
+        let until = self.ended.or(self.outcome.is_none().then(crate::record::now))?;
+        Some(Duration::from_millis(until.saturating_sub(self.started?)))
+    }
+
+    /// Its name, or else its command.
+    pub fn title(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.command.join(" "))
     }
 
     /// A step, given how its job stands.
@@ -134,6 +169,8 @@ impl Status {
             hosts: hostlist::compress(step.nodes.iter().map(|node| &node.host)),
             peak_memory: step.ended.map(|_| step.peak),
             nodes: step.nodes,
+            node_peaks: step.peaks,
+            traffic: step.traffic,
             parent: step.parent.map(|parent| format!("{}.{parent}", job.id)),
             ..Self::new(format!("{}.{id}", job.id), step.name, step.command, step.queued, finding)
         }

@@ -5,6 +5,7 @@
 mod output;
 mod read;
 mod store;
+mod traffic;
 mod write;
 
 use std::path::PathBuf;
@@ -16,6 +17,8 @@ pub(crate) use read::check_format;
 pub use read::{Attempt, StepRecord, Steps};
 use serde::{Deserialize, Serialize};
 pub use store::{Slot, Store};
+pub(crate) use traffic::Tally;
+pub use traffic::Traffic;
 pub(crate) use write::Writer;
 
 use crate::{Outcome, Placed, Purpose, StepId};
@@ -76,6 +79,12 @@ pub enum Event {
         outcome: Outcome,
         /// The most memory that any one of its processes held.
         peak: Size,
+        /// For a step of several ranks, the sum of their peaks on each node.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        peaks: Vec<Size>,
+        /// Who talked to whom, if the ranks counted that.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        traffic: Option<Traffic>,
         /// Whether only the start of its output was kept.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         truncated: bool,

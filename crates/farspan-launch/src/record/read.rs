@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 
 use farspan_plan::Size;
 
-use super::{Entry, Event, FORMAT, NodeRecord, Opening, Slot};
+use super::{Entry, Event, FORMAT, NodeRecord, Opening, Slot, Traffic};
 use crate::{Context, Error, Outcome, Placed, Result, StepId};
 
 /// Which steps to read.
@@ -39,6 +39,10 @@ pub struct StepRecord {
     pub nodes: Vec<Placed>,
     /// The most memory that any one of its processes held.
     pub peak: Size,
+    /// For a step of several ranks, the sum of their peaks on each of `nodes`.
+    pub peaks: Vec<Size>,
+    /// Who talked to whom, if the ranks counted that.
+    pub traffic: Option<Traffic>,
     /// Where its output begins and ends in the attempt's output file.
     pub log: (u64, Option<u64>),
     /// Whether only the start of its output was kept.
@@ -147,7 +151,8 @@ impl Attempt {
             (Event::Started { nodes }, Some(step)) => {
                 (step.started, step.nodes) = (Some(time), nodes)
             }
-            (Event::Ended { outcome, peak, truncated }, Some(step)) => {
+            (Event::Ended { outcome, peak, peaks, traffic, truncated }, Some(step)) => {
+                (step.peaks, step.traffic) = (peaks, traffic);
                 (step.ended, step.peak, step.log.1, step.truncated) =
                     (Some((time, outcome)), peak, Some(log), truncated);
             }

@@ -5,6 +5,8 @@ mod pmix;
 
 use std::env;
 
+use crate::traffic::{self, Sent};
+
 /// Why a rank could not reach the rest of its job.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -34,6 +36,9 @@ trait Store: Send {
     fn get(&mut self, round: u32, rank: usize) -> Result<Vec<u8>, Error>;
     fn abort(&mut self, status: i32, message: &str);
     fn finalize(&mut self) -> Result<(), Error>;
+    fn is_farspans(&self) -> bool {
+        false
+    }
 }
 
 /// This process's membership of a job.
@@ -109,6 +114,12 @@ impl Client {
         let of =
             |rank| if rank == self.rank { Ok(value.to_vec()) } else { store.get(self.round, rank) };
         (0..self.size).map(of).collect()
+    }
+
+    /// Leaves this rank's counts with its starter, if that is Farspan.
+    pub fn report_traffic(&mut self, sent: &[Sent]) -> Result<(), Error> {
+        let store = self.store.as_mut().filter(|store| store.is_farspans() && !sent.is_empty());
+        store.map_or(Ok(()), |store| store.put(traffic::ROUND, &traffic::encode(sent)))
     }
 
     /// Waits until every rank has called it.

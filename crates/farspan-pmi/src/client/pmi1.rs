@@ -93,6 +93,10 @@ impl Store for Connection {
         Ok(())
     }
 
+    fn is_farspans(&self) -> bool {
+        self.space.starts_with("farspan-")
+    }
+
     fn fence(&mut self) -> Result<(), Error> {
         self.ask(Line::new("barrier_in")).map(drop)
     }

@@ -8,6 +8,8 @@ pub mod pmix;
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::traffic::{self, Sent};
+
 /// The most that a rank may send without finishing a request.
 const MAX_REQUEST: usize = 1 << 16;
 const NO_SPAWN: &str = "a request to spawn (MPI_Comm_spawn), which only `--mpi direct` can offer";
@@ -77,6 +79,8 @@ struct Client {
     speaks_pmi2: bool,
     /// The node attribute that it is waiting for.
     awaited: Option<String>,
+    /// What it has said of its traffic, which other ranks never see.
+    traffic: Vec<u8>,
 }
 
 /// The key-value store and barrier of one step on one node.
@@ -103,6 +107,11 @@ impl Service {
     /// How far a rank of this node has come.
     pub fn standing(&self, rank: u32) -> Standing {
         self.clients[(rank - self.world.local.start) as usize].standing
+    }
+
+    /// What a rank of this node has said that it sent.
+    pub fn take_traffic(&mut self, rank: u32) -> Vec<Sent> {
+        traffic::decode(&std::mem::take(&mut self.client(rank).traffic))
     }
 
     /// Takes bytes that a rank of this node has sent.

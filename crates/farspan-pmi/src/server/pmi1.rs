@@ -41,6 +41,11 @@ impl Service {
             "get_appnum" => ok("appnum").with("appnum", self.world.program_of(rank)),
             "get_universe_size" => ok("universe_size").with("size", self.world.size()),
             "get_my_kvsname" => ok("my_kvsname").with("kvsname", &self.world.name),
+            "put" if field("key").starts_with(crate::traffic::KEY) => {
+                let digits = field("value").get(1..).unwrap_or_default();
+                self.client(rank).traffic.extend(hex::decode(digits).unwrap_or_default());
+                ok("put_result")
+            }
             "put" => {
                 self.put(field("key"), field("value"));
                 ok("put_result")

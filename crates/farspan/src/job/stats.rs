@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use farspan_pmi::traffic::Sent;
+
 use crate::{Locale, job};
 
 /// A kind of communication.
@@ -51,7 +53,7 @@ impl Counters {
 }
 
 /// This locale's counts so far, leaving out zeros. Nothing is counted unless `FARSPAN_STATS=1`, which also
-/// prints them when the program ends.
+/// prints them when the program ends, and keeps them for `farspan report`.
 ///
 /// ```
 /// farspan::run(|| {
@@ -75,8 +77,19 @@ pub fn stats() -> Vec<Count> {
     counts.filter(|count| count.operations > 0).collect()
 }
 
+/// Prints the counts, and leaves them with the launcher for `farspan report`.
 pub(super) fn report() {
-    for Count { peer, activity, operations, bytes } in stats() {
+    let counts = stats();
+    let sent = counts.chunk_by(|a, b| a.peer == b.peer).map(|counts| Sent {
+        peer: counts[0].peer.index() as u32,
+        operations: counts.iter().map(|count| count.operations).sum(),
+        bytes: counts.iter().map(|count| count.bytes).sum(),
+    });
+    if let Ok(mut starter) = job::get().starter.lock() {
+        // A launcher that has gone is noticed on finalising.
+        let _ = starter.report_traffic(&sent.collect::<Vec<_>>());
+    }
+    for Count { peer, activity, operations, bytes } in counts {
         job::say(format_args!(
             "{activity:?} to locale {peer}: {operations} operations, {bytes} bytes"
         ));

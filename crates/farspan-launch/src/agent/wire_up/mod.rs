@@ -18,6 +18,7 @@ use super::Node;
 use super::program::Job;
 use super::rank_environment::{NodeFacts, Variables};
 use crate::protocol::{Launch, Report};
+use crate::record::{Tally, Traffic};
 use crate::{Context, Error, Result, StepId, os};
 
 /// A node's bytes for a barrier start with one of these and their length.
@@ -85,6 +86,7 @@ pub enum Ready {
 
 pub struct WireUp {
     step: StepId,
+    size: u32,
     service: Service,
     sockets: HashMap<u32, UnixStream>,
     pmix: Pmix,
@@ -103,6 +105,7 @@ impl WireUp {
         }
         Ok(Self {
             step: launch.step,
+            size: world.size(),
             service: Service::new(world),
             sockets: HashMap::new(),
             pmix: Pmix::offer(node).cannot(|| "listen on the loopback interface for PMIx")?,
@@ -138,6 +141,15 @@ impl WireUp {
             (Standing::Joined, _) => Standing::Joined,
             (by_pmi, by_pmix) => by_pmix.copied().unwrap_or(by_pmi),
         }
+    }
+
+    /// What a rank that has ended said that it had sent.
+    pub fn traffic(&mut self, rank: u32) -> Option<Traffic> {
+        let sent = Some(self.service.take_traffic(rank)).filter(|sent| !sent.is_empty())?;
+        let mut tally = Tally::default();
+        tally
+            .add(self.size, sent.iter().map(|sent| (rank, sent.peer, sent.operations, sent.bytes)));
+        tally.traffic(self.size)
     }
 
     pub fn serve(&mut self, ready: Ready, job: &Job, keeper: u32, node: &mut Node) {
