@@ -1,29 +1,14 @@
 """LSF and jsrun as they are documented, with every awkwardness that their users have reported."""
 
+import json
 import re
 import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from batch import (
-    CPUS,
-    Call,
-    Chunk,
-    Env,
-    Job,
-    Options,
-    Refusal,
-    Site,
-    Task,
-    directives,
-    elements,
-    ended,
-    last,
-    parse,
-    place,
-    worst,
-)
+from batch import CPUS, Chunk, Job, Site, Task, elements, ended, place, worst
+from calls import Call, Env, Options, Refusal, directives, last, parse
 
 REASONS = {
     "deleted": "TERM_OWNER: job killed by owner",
@@ -31,6 +16,31 @@ REASONS = {
     "memory": "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit",
     "time": "TERM_RUNLIMIT: job killed after reaching LSF run time limit",
 }
+NUMBERS = r"\{\d+(?:[-:]\d+)?(?:, ?\d+(?:-\d+)?)*\}"
+ERF_SETTING = re.compile(
+    r"app \d+: .+|cpu_index_using: (logical|physical)|launch_distribution: \w+"
+    r"|(overlapping_rs|(skip_missing|oversubscribe)_(cpu|gpu|mem)): (allow|warn|error)"
+)
+ERF_RANK = re.compile(
+    rf"rank: (\d+): \{{ host: (\d+); cpu: (?:\*|{NUMBERS}(?:, {NUMBERS})*) ?"
+    rf"(?:; gpu: {NUMBERS} ?)?\}}(?: : app (\d+))?"
+)
+
+
+def read_erf(text: str) -> list[int]:
+    """The number of each rank's host, from an explicit resource file."""
+    hosts, apps = {}, dict[str, str]()
+    for line in text.splitlines():
+        if not line or ERF_SETTING.fullmatch(line):
+            continue
+        found = ERF_RANK.fullmatch(line)
+        if not found:
+            problem = "syntax error" if line.startswith("rank:") else "a rank id is required"
+            raise Refusal(f"Error: {problem} in the ERF: {line}", 1)
+        if apps.setdefault(found[2], found[3]) != found[3]:
+            raise Refusal(f"Error: more than one app on host {found[2]}", 1)
+        hosts[int(found[1])] = int(found[2])
+    return [hosts[rank] for rank in range(len(hosts))]
 
 
 class Lsf(Site):
@@ -123,6 +133,7 @@ class Lsf(Site):
             raise Refusal("LSF is down. Please wait ...")
         if not self.named(name):
             raise Refusal(f"Job <{name}> is not found")
+        records = []
         for job in self.named(name):
             final = "DONE" if job.status == 0 and not job.why else "EXIT"
             used = time.time() - job.started
@@ -134,11 +145,14 @@ class Lsf(Site):
                 if job.state == "queued"
                 else None,
                 "estimated_start_time": None,
+                "exec_host": ":".join(self.slots(job)),
                 "runtimelimit": f"{job.limit / 60}/host" if job.limit else None,
                 "run_time": f"{used:.0f} second(s)",
             }
             *wanted, _ = last(options, "-o").split()
-            call.say("|".join(fields[field] or "-" for field in wanted))
+            records.append({field.upper(): fields[field] or "" for field in wanted})
+        rows = ["|".join(value or "-" for value in record.values()) for record in records]
+        call.say(json.dumps({"RECORDS": records}) if self.has("wrapped") else "\n".join(rows))
 
     def bkill(self, call: Call) -> None:
         options, (name,) = parse(call.args, "-s", "")
@@ -216,17 +230,8 @@ class Csm(Lsf):
             sets, per_host = int(last(options, "-n")), int(last(options, "-r", str(CPUS)))
             hosts = [host for host in job.hosts() for _ in range(per_host)][:sets]
             return [host for host in hosts for _ in range(int(last(options, "-a", "1")))]
-        ranks, apps = {}, dict[str, str]()
-        for line in Path(call.cwd, last(options, "--erf_input")).read_text().splitlines():
-            if "host:" not in line:
-                continue
-            found = re.fullmatch(r"rank: (\d+): \{ host: (\d+); cpu: .*\}(?: : app (\d+))?", line)
-            if not found:
-                raise Refusal(f"Error: a rank id is required in the ERF: {line}", 1)
-            if apps.setdefault(found[2], found[3]) != found[3]:
-                raise Refusal(f"Error: more than one app on host {found[2]}", 1)
-            ranks[int(found[1])] = ["login", *job.hosts()][int(found[2])]
-        return [ranks[rank] for rank in range(len(ranks))]
+        numbers = read_erf(Path(call.cwd, last(options, "--erf_input")).read_text())
+        return [["login", *job.hosts()][number] for number in numbers]
 
     def add_rival(self, job: Job) -> None:
         task = job.spawn(job.hosts()[0], ["/bin/sleep", "600"], {}, "/", [job.log])

@@ -1,28 +1,13 @@
 """OpenPBS as it was seen to behave; Torque and Cray PALS as they are documented."""
 
+import json
 import re
 import signal
 import time
 from pathlib import Path
 
-from batch import (
-    USER,
-    Call,
-    Chunk,
-    Env,
-    Job,
-    Options,
-    Refusal,
-    Site,
-    Task,
-    directives,
-    elements,
-    ended,
-    last,
-    parse,
-    place,
-    worst,
-)
+from batch import CPUS, NODES, USER, Chunk, Job, Site, Task, elements, ended, place, worst
+from calls import Call, Env, Options, Refusal, directives, last, parse
 
 
 def mebibytes(text: str) -> int:
@@ -48,6 +33,7 @@ class Pbs(Site):
         "qdel",
         "qsig",
         "qrerun",
+        "qalter",
         "pbsnodes",
         "pbsdsh",
         "pbs_tmrsh",
@@ -87,6 +73,24 @@ class Pbs(Site):
             raise Refusal(f"{command}: Unknown Job Id {name}", 153)
         return jobs
 
+    def awaited(self, command: str, depend: str) -> list[tuple[bool, list[Job]]]:
+        items = [item.split(":") for item in depend.split(",") if item.startswith("after")]
+        return [("ok" in kind, self.named(command, job)) for kind, job in items]
+
+    def depend(self, job: Job) -> str:
+        def item(side: str, must_succeed: bool, other: Job) -> str:
+            return f"{side}{'ok' if must_succeed else 'any'}:{other.number}.login@login"
+
+        links = [(later, ok, jobs[0]) for later in self.jobs for ok, jobs in later.after]
+        after = [item("after", ok, earlier) for later, ok, earlier in links if later is job]
+        before = [item("before", ok, later) for later, ok, earlier in links if earlier is job]
+        return ",".join(after + before)
+
+    def qalter(self, call: Call) -> None:
+        options, (name,) = parse(call.args, "-W", "")
+        after = self.awaited("qalter", last(options, "-W").removeprefix("depend="))
+        self.named("qalter", name)[0].after = after
+
     def qsub(self, call: Call) -> None:
         script = call.read()
         options, _ = parse(directives(script, "#PBS") + call.args, *self.qsub_options)
@@ -101,7 +105,6 @@ class Pbs(Site):
             raise Refusal(f"qsub: Unknown resource: {unknown}", 187)
         extras = dict(word.split("=", 1) for word in options.get("-W", []))
         scatter |= extras.get("x") == "nmatchpolicy:exactnode"
-        after = [item.split(":") for item in extras.get("depend", "").split(",") if item]
         indices, throttle = self.indices(options)
         number = next(self.numbers)
         self.enqueue(
@@ -116,7 +119,7 @@ class Pbs(Site):
                     env=settings(options.get("-v", [])),
                     cwd=call.cwd,
                     limit=fields[0] * 3600 + fields[1] * 60 + fields[2],
-                    after=[("ok" in kind, self.named("qsub", job)) for kind, job in after],
+                    after=self.awaited("qsub", extras.get("depend", "")),
                     held="-h" in options,
                     throttle=throttle,
                 )
@@ -177,6 +180,8 @@ class Pbs(Site):
             found["stime"] = time.asctime(time.gmtime(job.started))
         if job.limit:
             found["Resource_List.walltime"] = clock(job.limit)
+        if depend := self.depend(job):
+            found["depend"] = depend
         found["Variable_List"] = "module=() {\n    job_state = F\n},X=005"
         if not job.fits:
             found["comment"] = "Can Never Run: Not enough total nodes available"
@@ -207,6 +212,9 @@ class Pbs(Site):
         if found["job_state"] == "F" and "-x" not in options:
             advice = "use -x or -H to obtain historical job information"
             raise Refusal(f"qstat: {names[0]} Job has finished, {advice}", 35)
+        if self.has("wrapped"):
+            text = json.dumps({"Jobs": {names[0]: found | {"X": "005"}}}, indent=4)
+            return call.say(text.replace('"005"', "005"))
         rows = [f"    {key} = {value}" for key, value in found.items()]
         wrapped = ["\n\t".join(re.findall(".{1,40}", row, re.DOTALL)) for row in rows]
         return call.say("\n".join([f"Job Id: {names[0]}", *wrapped, ""]))
@@ -226,7 +234,8 @@ class Pbs(Site):
         raise Refusal(f"qrerun: Unauthorized Request  {call.args[0]}", 159)
 
     def pbsnodes(self, call: Call) -> None:
-        raise Refusal("pbsnodes: only its presence is stood in for")
+        node = {"resources_available": {"ncpus": CPUS, "mem": "4194304kb"}}
+        call.say(json.dumps({"nodes": dict.fromkeys(NODES, node)}, indent=4))
 
     def enclosing(self, call: Call) -> Job:
         if "PBS_ENVIRONMENT" not in call.env:
@@ -287,8 +296,8 @@ class Torque(Pbs):
     def version(self, call: Call) -> None:
         call.complain("Version: 6.1.3\nCommit: 0")
 
-    def qrerun(self, call: Call) -> None:
-        self.named("qrerun", call.args[0])[0].stop("requeued")
+    def pbsnodes(self, call: Call) -> None:
+        raise Refusal("pbsnodes: invalid option -- 'F'", 1)
 
 
 class Pals(Pbs):

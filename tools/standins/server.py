@@ -6,6 +6,7 @@ Run it as root on the login node. It fills DIRECTORY with that site's commands, 
 and serves them until its input closes. These files in DIRECTORY, while they exist, add faults:
 
     unwell     queries fail
+    wrapped    queries are answered in JSON, whatever was asked for
     garbled    a submission succeeds, and its reply has no id
     bloated    running jobs are over their memory
     paused     no job starts
@@ -24,7 +25,8 @@ from pathlib import Path
 
 import lsf
 import pbs
-from batch import Call, Refusal, Site
+from batch import Site
+from calls import Call, Refusal
 
 FLAVOURS: dict[str, type[Site]] = {
     "pbs": pbs.Pbs,

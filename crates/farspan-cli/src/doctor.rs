@@ -32,6 +32,10 @@ pub fn doctor(args: &DoctorArgs) -> Done {
     section("Settings", &given(&settings))?;
 
     let options = args.site.pool_options(Purpose::Run, settings.clone(), Vec::new())?;
+    if let Some(scheduler) = options.site.scheduler {
+        let unknown = format!("{}, whose commands did not give a version", scheduler.name());
+        section("Scheduler", &scheduler.version(&options.site.here.hurried()).unwrap_or(unknown))?;
+    }
     let found = ["srun", "ssh", "mpirun", "mpiexec", "pbsdsh", "blaunch", "jsrun"]
         .into_iter()
         .filter_map(|name| {

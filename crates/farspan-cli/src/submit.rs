@@ -81,7 +81,11 @@ pub fn submit(args: SubmitArgs, invocation: &Invocation) -> Done {
             batch.attempt + 1,
             args.max_requeues
         ));
-        batch.requeue().unwrap_or_else(|error| say(&error.message));
+        match batch.requeue() {
+            Ok(Some(id)) => say(&format!("the scheduler now knows job {} as {id}", batch.id)),
+            Ok(None) => {}
+            Err(error) => say(&error.message),
+        }
     }
     done
 }

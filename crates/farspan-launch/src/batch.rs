@@ -10,18 +10,18 @@ use std::path::{Path, PathBuf};
 
 use farspan_plan::Request;
 use farspan_site::scheduler::{JobState, Submission};
-use farspan_site::variables::{belongs_to_job, describes_node};
+use farspan_site::variables::{FIRST_JOB, belongs_to_job, describes_node};
 use farspan_site::{Array, Command, Scheduler, Surroundings, quote, scheduler};
 use serde::{Deserialize, Serialize};
 
 use crate::record::{self, FORMAT, Slot, Store};
-use crate::{Context, Environment, Error, Here, Result, Settings, Site, loan};
+use crate::{Context, Environment, Error, Here, Result, Settings, Site, loan, successor};
 
 const SUBMISSION: &str = "submission.json";
 /// The scheduler, the directory and then the arguments, each ended with NUL.
 const ARGUMENTS: &str = "arguments";
 const ENVIRONMENT: &str = "environment";
-const SCRIPT: &str = "script";
+pub(crate) const SCRIPT: &str = "script";
 const ARRAY: &str = "array";
 
 /// A job to queue.
@@ -82,6 +82,28 @@ fn directives<'a>(script: &'a [u8], prefix: &'a str) -> impl Iterator<Item = &'a
         .filter(move |line| line.starts_with(prefix.as_bytes()))
 }
 
+/// What the scheduler runs: the directives of the user's script, `setup`, and a call to Farspan.
+pub(crate) fn job_script(
+    scheduler: &dyn Scheduler,
+    users: &[u8],
+    setup: &str,
+    executable: &Path,
+    slot: &Slot,
+) -> Result<Vec<u8>> {
+    let call = quote([executable.as_os_str(), "batch".as_ref(), slot.directory.as_os_str()]);
+    if call.as_bytes().contains(&b'\n') {
+        return Err(Error::usage(format!(
+            "{call:?} has a newline, after which a scheduler would look for directives; set `state_dir`"
+        )));
+    }
+    let own = directives(users, scheduler.directive());
+    let lines = [b"#!/bin/sh".as_slice()].into_iter().chain(own).map(|line| [line, b"\n"].concat());
+    Ok(lines
+        .chain([[setup.as_bytes(), b"exec ", call.as_bytes(), b"\n"].concat()])
+        .flatten()
+        .collect())
+}
+
 impl Job {
     fn scheduler(site: &Site) -> Result<&'static dyn Scheduler> {
         site.scheduler.ok_or(Error::usage(format!(
@@ -99,17 +121,8 @@ impl Job {
     ) -> Result<Command> {
         let scheduler = Self::scheduler(site)?;
         self.request.shape.check().map_err(Error::usage)?;
-        let call = quote([executable.as_os_str(), "batch".as_ref(), slot.directory.as_os_str()]);
-        if call.as_bytes().contains(&b'\n') {
-            return Err(Error::usage(format!(
-                "{call:?} has a newline, after which a scheduler would look for directives; set `state_dir`"
-            )));
-        }
-        let own = directives(self.script.as_deref().unwrap_or_default(), scheduler.directive());
-        let lines =
-            [b"#!/bin/sh".as_slice()].into_iter().chain(own).map(|line| [line, b"\n"].concat());
-        let script: Vec<u8> =
-            lines.chain([[b"exec ", call.as_bytes(), b"\n"].concat()]).flatten().collect();
+        let own = self.script.as_deref().unwrap_or_default();
+        let script = job_script(scheduler, own, "", executable, slot)?;
         let submission = Submission {
             request: &settings.complete(&self.request),
             script: &script,
@@ -150,10 +163,11 @@ impl Job {
                 None => refusal.into(),
             }
         })?;
-        // Slurm accepts a request that no partition can hold, and keeps it queued for ever.
+        // Slurm and PBS accept a request that can never be met, and keep it queued for ever.
         let here = site.here.hurried();
-        if let Some(shortfall) = scheduler.explain_refusal(&here, &settings.complete(&self.request))
-            && let Ok(JobState::Queued { reason, hopeless: true, .. }) = scheduler.state(&here, &id)
+        if let Ok(JobState::Queued { reason, hopeless: true, .. }) = scheduler.state(&here, &id)
+            && let Some(shortfall) =
+                scheduler.explain_refusal(&here, &settings.complete(&self.request))
             && scheduler.cancel(&here, &id).is_ok()
         {
             let _ = std::fs::remove_dir_all(&slot.directory);
@@ -201,6 +215,10 @@ impl Job {
         )?;
         slot.put(ENVIRONMENT, site.here.environment().as_bytes())?;
         self.array.iter().try_for_each(|array| slot.put(ARRAY, array.to_string().as_bytes()))?;
+        if self.requeues {
+            let request = serde_json::to_vec(&settings.complete(&self.request));
+            slot.put(successor::REQUEST, &request.cannot(|| "describe the job")?)?;
+        }
         let Some(script) = &self.script else { return Ok(command) };
         slot.put(SCRIPT, script)?;
         let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o700);
@@ -225,6 +243,8 @@ pub struct Batch {
     pub script: PathBuf,
     /// The arguments of the `farspan` command that it is to carry out.
     pub arguments: Vec<OsString>,
+    /// Where it was queued from, which for an element is the array's directory.
+    queued: Slot,
     scheduler: String,
     directory: PathBuf,
 }
@@ -259,20 +279,23 @@ impl Batch {
         let index = job.index.map(|number| index_of(number).unwrap_or(number));
         let slot =
             index.map_or(queued.clone(), |index| store.slot(&format!("{}_{index}", queued.name)));
+        let first = Here::current().var(FIRST_JOB).and_then(|id| Some((store.find(&id)?, id)));
+        let (slot, id) = first.unwrap_or((slot, job.id));
         let arguments: Vec<OsString> = words.collect();
         // A loan's steps bring their own directories, and their output goes to their callers.
         let (output, work) = match arguments == [loan::LEND] {
             true => (slot.directory.join(loan::OUTPUT), slot.directory.clone()),
-            false => (work.join(format!("farspan-{}.out", job.id.replace('/', "_"))), work),
+            false => (work.join(format!("farspan-{}.out", id.replace('/', "_"))), work),
         };
         let (attempt, script) = (slot.attempts(), queued.directory.join(SCRIPT));
         Ok(Self {
-            id: job.id,
+            id,
             slot,
             attempt,
             output,
             script,
             arguments,
+            queued,
             scheduler,
             directory: work,
         })
@@ -286,7 +309,7 @@ impl Batch {
     /// Moves to the directory that the job was submitted from and sends output to its file. Gives
     /// the environment to go on with: the submitter's, with this job's variables for any other's.
     pub fn enter(&self) -> Result<Environment> {
-        let queued = self.script.parent().unwrap_or(&self.slot.directory);
+        let queued = &self.queued.directory;
         let state_dir = queued.ancestors().nth(2).unwrap_or(queued);
         self.slot.create().cannot(|| format!("make {}", self.slot.directory.display()))?;
         Store::at(state_dir).link(&self.id, &self.slot)?;
@@ -323,9 +346,9 @@ impl Batch {
         Ok(environment)
     }
 
-    /// Puts the job back in the queue.
-    pub fn requeue(&self) -> Result<()> {
-        scheduler::named(&self.scheduler)
-            .map_or(Ok(()), |scheduler| Ok(scheduler.requeue(&Here::current(), &self.id)?))
+    /// Puts the job back in the queue. Gives the scheduler's new id for it, if it has one.
+    pub fn requeue(&self) -> Result<Option<String>> {
+        let scheduler = scheduler::named(&self.scheduler);
+        scheduler.map_or(Ok(None), |scheduler| successor::requeue(self, &self.queued, scheduler))
     }
 }

@@ -26,6 +26,7 @@ pub mod settings;
 pub mod signal;
 mod site;
 mod step;
+mod successor;
 mod surroundings;
 pub mod template;
 mod tenant;

@@ -133,7 +133,9 @@ impl Surroundings for Here {
             .map_err(failed)?;
         let said = converse(&mut child, &command.input, Instant::now() + self.patience);
         if said.is_err() {
-            let _ = child.kill();
+            // A site's wrapper has children, which are in its group.
+            let group = rustix::process::Pid::from_child(&child);
+            let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
         }
         let status = os::shell_status(child.wait().map_err(failed)?).into();
         let [stdout, stderr] =

@@ -25,7 +25,7 @@ impl Scripted {
         }
     }
 
-    /// Has `program` installed, and always answering like this.
+    /// Has `program` installed, and always answering like this. Its first argument may follow.
     pub fn answering(mut self, program: &str, status: i32, stdout: &str, stderr: &str) -> Self {
         self.replies
             .push((program.into(), Reply { status, stdout: stdout.into(), stderr: stderr.into() }));
@@ -74,7 +74,9 @@ impl Surroundings for Scripted {
     fn ask(&self, command: &Command) -> Result<Reply> {
         self.asked.lock().unwrap().push(command.to_string());
         let program = command.program();
-        self.reply(&program).cloned().ok_or(Error(format!("{program} was not found")))
+        let with_flag = command.argv.get(1).map(|flag| format!("{program} {}", flag.display()));
+        let reply = with_flag.and_then(|both| self.reply(&both)).or(self.reply(&program));
+        reply.cloned().ok_or(Error(format!("{program} was not found")))
     }
 }
 

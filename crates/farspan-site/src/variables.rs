@@ -1,5 +1,6 @@
 //! What the environment variables of schedulers, starters and MPI libraries are for.
 
+pub use crate::scheduler::slots::FIRST_JOB;
 use crate::scheduler::slots::SLOTS_PER_RANK;
 
 /// Variables by which an agent says where the starter put it. They are reported to the coordinator.
@@ -106,7 +107,7 @@ fn describes_pbs_or_lsf_job(name: &[u8]) -> bool {
     ];
     name.strip_prefix(b"PBS_").is_some_and(|rest| has_prefix(rest, &pbs))
         || name.strip_prefix(b"LSB_").is_some_and(|rest| has_prefix(rest, &lsf))
-        || ["NCPUS", "CSM_ALLOCATION_ID", SLOTS_PER_RANK]
+        || ["NCPUS", "CSM_ALLOCATION_ID", SLOTS_PER_RANK, FIRST_JOB]
             .iter()
             .any(|known| known.as_bytes() == name)
 }

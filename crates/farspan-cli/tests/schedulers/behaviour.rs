@@ -20,7 +20,8 @@ macro_rules! suite {
             an_abandoned_wait_leaves_nothing_queued,
             a_run_ends_with_its_caller_or_its_job,
             a_refusal_is_in_the_schedulers_words,
-            direct_mode_runs_shard_i_as_rank_i
+            direct_mode_runs_shard_i_as_rank_i,
+            a_flow_runs_from_a_login_node_and_as_a_batch_job
         );
     };
     ($module:ident, $kind:ident, $($test:ident),+) => {
@@ -216,4 +217,27 @@ pub fn direct_mode_runs_shard_i_as_rank_i(site: &Site) {
     );
     let said = site.sh(&run).finish().expect(0);
     assert_eq!(said.sorted_lines(), ["a 0 0 x y 0", "b 1 1 x y 0", "b 2 2 x y 1"]);
+}
+
+pub fn a_flow_runs_from_a_login_node_and_as_a_batch_job(site: &Site) {
+    let flow = r#"
+        [service.store]
+        nodes = 2
+        ports = ["main"]
+        command = ["python3", "-m", "http.server", "--bind", "{addr}", "{port.main}"]
+        export = { STORE = "{store.addrs}" }
+
+        [ensemble.sim]
+        needs = ["store"]
+        grid = { shard = [1, 2] }
+        command = ["bash", "-ec", "at=$(cut -d, -f{shard} <<<$STORE); exec 3<>/dev/tcp/$(tr : / <<<$at); cut -d: -f1 <<<$at >reached"]
+
+        [step.count]
+        after = ["sim"]
+        command = ["sh", "-c", "for d; do cat $d/reached; done | sort -u | wc -l", "sh", "{sim.dirs...}"]
+    "#;
+    let run = r#"echo "$1" >flow.toml; farspan flow -N2 -n4 -d now flow.toml >&2 &&
+        farspan wait $(farspan flow --submit -N2 -n4 -d later flow.toml) &&
+        cat now/count/output.log later/count/output.log"#;
+    assert_eq!(site.sh(run).arg(flow).succeed(), "2\n2\n");
 }

@@ -3,7 +3,7 @@
 use farspan_testkit::{Run, eventually};
 
 use crate::site::{Kind, Site, job_in};
-use crate::{CSM, LSF, PBS, TORQUE};
+use crate::{CSM, LSF, PBS, SLURM, TORQUE};
 
 fn on(kinds: &[Kind], test: impl Fn(&Site)) {
     for site in kinds.iter().filter_map(|&kind| Site::standing_in(kind)) {
@@ -100,16 +100,65 @@ fn a_job_whose_coordinator_is_killed_is_explained() {
 }
 
 #[test]
-fn a_job_goes_back_in_the_queue_where_its_owner_may_ask() {
-    let job =
-        "--requeue-on 9 sh -c 'echo try $FARSPAN_RESTARTS; exit $((9 - 9 * FARSPAN_RESTARTS))'";
-    on(&[TORQUE, LSF], |site| {
-        let logs = site.sh("farspan wait $1 && farspan logs $1").arg(site.submit(job)).succeed();
-        assert!(logs.contains("try 0\n") && logs.contains("try 1\n"), "{logs}");
+fn a_query_that_times_out_is_tried_again_and_cancels_nothing() {
+    let test = |site: &Site| {
+        let wrapper = format!(
+            r#"mkdir wrappers; to=wrappers/{0}
+            printf '#!/bin/sh\n[ -e ~/mute -a "$1" != --version ] && sleep 600\nexec %s "$@"\n' $(command -v {0}) >$to; chmod +x $to"#,
+            site.kind.query
+        );
+        site.sh(&wrapper).succeed();
+        let batch = site.submit("sh -c 'until [ -e go ]; do sleep 0.1; done'");
+        let wrapped =
+            |line: &str| site.sh(&format!("touch mute; PATH=~/wrappers:$PATH; {line}")).start();
+        let wait = wrapped(&format!("farspan wait {batch}"));
+        let run = wrapped(&format!(
+            "echo $$ >pid; exec farspan run --scheduler-arg={} true",
+            site.kind.hold
+        ));
+        wait.await_text(&format!("{} did not answer in 10s", site.kind.query), 1);
+        site.sh("rm mute; touch go").succeed();
+        wait.finish().expect(0);
+        // Only a query that is answered can tell it this.
+        run.await_text("is waiting", 1);
+        assert!(site.is_alive(&job_in(&run.stderr())));
+        site.sh("kill -INT $(cat pid)").succeed();
+        run.finish().expect(130);
+    };
+    std::thread::scope(|scope| {
+        for kind in [SLURM, PBS, LSF] {
+            scope.spawn(move || on(&[kind], test));
+        }
     });
+}
+
+#[test]
+fn a_site_whose_queries_answer_in_json_works_as_any_other() {
+    on(&[PBS, LSF], |site| {
+        site.fault("wrapped", true);
+        assert_eq!(site.sh("farspan run -N2 -c3 printenv FARSPAN_CPUS").succeed(), "3\n3\n");
+        site.fault("paused", true);
+        let status = site.sh("farspan status $1").arg(site.submit("true")).succeed();
+        assert!(status.contains("Not enough free nodes available"), "{status}");
+    });
+}
+
+#[test]
+fn a_job_that_has_lost_its_list_of_hosts_asks_for_them() {
+    on(&[PBS, TORQUE, LSF], |site| {
+        let said =
+            site.in_own_job("unset PBS_NODEFILE LSB_MCPU_HOSTS; farspan run -N2 hostname | sort");
+        assert_eq!(said, "node1\nnode2\n");
+    });
+}
+
+#[test]
+fn a_request_that_pbs_can_never_meet_is_refused_with_both_numbers() {
     on(&[PBS], |site| {
-        let logs = site.sh("farspan wait $1; farspan logs $1").arg(site.submit(job)).succeed();
-        assert!(logs.contains("qrerun: Unauthorized Request") && !logs.contains("try 1"), "{logs}");
+        for command in ["run", "submit"] {
+            let said = site.sh("farspan $1 -N4 true").arg(command).finish().expect(2);
+            said.says(&["needs 4 nodes, but the cluster has 3", "could never start"]);
+        }
     });
 }
 

@@ -3,6 +3,7 @@
 mod behaviour;
 mod faults;
 mod planning;
+mod requeue;
 mod site;
 mod starters;
 
@@ -14,6 +15,7 @@ const SLURM: Kind = Kind {
     hold: "--hold",
     submit: "sbatch -N2 --ntasks-per-node=2 -c2 -o /dev/null",
     alive: "squeue -h -j $1 | grep -q .",
+    query: "squeue",
     cancel: "scancel",
     job_variable: "SLURM_JOB_ID",
     directive: "#SBATCH -p",
@@ -28,6 +30,7 @@ const PBS: Kind = Kind {
     hold: "-h",
     submit: "qsub -f -l select=2:ncpus=4:mpiprocs=2 -l place=scatter -j oe",
     alive: "qstat -f $1 | grep -q 'job_state = [QHRBE]'",
+    query: "qstat",
     cancel: "qdel",
     job_variable: "PBS_JOBID",
     directive: "#PBS -q",
@@ -51,6 +54,7 @@ const LSF: Kind = Kind {
     hold: "-H",
     submit: "bsub -n 8 -R 'span[ptile=4]'",
     alive: "bjobs -noheader -o 'stat -' $1 | grep -q 'PEND\\|RUN'",
+    query: "bjobs",
     cancel: "bkill",
     job_variable: "LSB_JOBID",
     directive: "#BSUB -q",

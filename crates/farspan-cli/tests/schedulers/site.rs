@@ -25,6 +25,7 @@ pub struct Kind {
     pub default_ranks: usize,
     /// Succeeds while job `$1` is queued or running.
     pub alive: &'static str,
+    pub query: &'static str,
     pub cancel: &'static str,
     pub job_variable: &'static str,
     /// The directive that chooses a queue.

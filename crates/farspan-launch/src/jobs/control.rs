@@ -7,7 +7,7 @@ use farspan_site::scheduler::{self, JobState};
 
 use super::{Jobs, State, Status, Subject};
 use crate::signal::{self, SIGKILL, SIGTERM};
-use crate::{Client, Error, Notice, Order, Outcome, Result, StepId, Target};
+use crate::{Client, Error, Notice, Order, Outcome, Result, StepId, Target, successor};
 
 /// How long to sleep before looking again at something that has been waited for since `since`.
 pub(super) fn pause(since: Instant) -> Duration {
@@ -134,7 +134,7 @@ impl Jobs {
                     scheduler::named(&job.scheduler).ok_or_else(|| unreachable(&status))?;
                 Ok(scheduler.signal(
                     &self.here,
-                    &job.id,
+                    &successor::latest(&subject.slot).unwrap_or(job.id.clone()),
                     signal::name(signal).trim_start_matches("SIG"),
                 )?)
             }
@@ -177,6 +177,10 @@ impl Jobs {
             // A job that never starts can write nothing, and the scheduler may forget it at once.
             let elements = self.elements(subject);
             let jobs = if elements.is_empty() { std::slice::from_ref(subject) } else { &elements };
+            for job in jobs {
+                let Some(id) = successor::latest(&job.slot) else { continue };
+                scheduler.cancel(&self.here, &id)?;
+            }
             jobs.iter()
                 .filter(|job| job.slot.attempts() == 0)
                 .for_each(|job| self.keep_verdict(job, &killed));
@@ -218,7 +222,10 @@ impl Jobs {
                     Err(_) => None,
                 };
                 match outcome {
-                    None => ids.push(id),
+                    None => {
+                        let slot = self.store.find(&id);
+                        ids.push(slot.and_then(|slot| successor::latest(&slot)).unwrap_or(id))
+                    }
                     Some(outcome) if must_succeed && outcome.status != 0 => {
                         return Err(Error::usage(format!(
                             "job {id} has already failed, so this one could never start: {}",

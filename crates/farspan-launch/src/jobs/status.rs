@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{Jobs, Subject, ended_by_scheduler};
 use crate::record::{Attempt, StepRecord, Steps, Traffic};
-use crate::{Cause, Client, Error, Outcome, Placed, Result, StepId};
+use crate::{Cause, Client, Error, Outcome, Placed, Result, StepId, successor};
 
 /// How a batch job ended that could not say so itself, kept because the scheduler will forget.
 pub(crate) const VERDICT: &str = "verdict.json";
@@ -270,7 +270,16 @@ impl Jobs {
         {
             return Ok(Finding::Over(outcome));
         }
-        let outcome = match ask(&job.scheduler, &job.id) {
+        let before = successor::latest(&subject.slot);
+        let state = match &before {
+            Some(id) => self.ask(&job.scheduler, id),
+            None => ask(&job.scheduler, &job.id),
+        };
+        // The job may have queued a successor and ended while it was being asked after.
+        if successor::latest(&subject.slot) != before {
+            return self.investigate(subject, attempt, ask);
+        }
+        let outcome = match state {
             Ok(JobState::Running) => return Ok(Finding::Alive(State::Running, String::new())),
             Ok(JobState::Queued { reason, start, .. }) => {
                 return Ok(Finding::Alive(

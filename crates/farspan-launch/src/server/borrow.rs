@@ -137,7 +137,13 @@ impl Server {
                     Err(_) => {}
                 }
             }
-            let news = watch.check(scheduler, &here, Some(job))?;
+            let news = watch.check(scheduler, &here, Some(job)).map_err(|error| {
+                let request = &self.options.request;
+                match scheduler.explain_refusal(&here.hurried(), request) {
+                    Some(shortfall) => Error::usage(format!("{shortfall}; {error}")),
+                    None => error,
+                }
+            })?;
             news.into_iter().for_each(|news| self.remark(news));
             if let Some(outcome) = self.recorded_end() {
                 return Err(outcome);

@@ -1,5 +1,6 @@
 //! Schedulers: who hands out nodes. A new one is one module and one entry in [`ALL`].
 
+mod capacity;
 mod lsf;
 pub(crate) mod pbs;
 pub(crate) mod slots;
@@ -86,6 +87,18 @@ pub enum JobState {
     Forgotten,
 }
 
+impl JobState {
+    /// An array is as alive as any of its elements. With none, it is forgotten.
+    fn liveliest(states: Vec<Self>) -> Self {
+        let order = |state: &Self| match state {
+            Self::Running => 0,
+            Self::Queued { .. } => 1,
+            _ => 2,
+        };
+        states.into_iter().min_by_key(order).unwrap_or(Self::Forgotten)
+    }
+}
+
 /// How a scheduler says that a job ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -126,10 +139,13 @@ pub trait Scheduler: Sync {
     /// The evidence that jobs can be submitted from here, if there is any. Runs nothing.
     fn installed(&self, site: &dyn Surroundings) -> Option<String>;
 
+    /// The product and its release, by its own word.
+    fn version(&self, site: &dyn Surroundings) -> Option<String>;
+
     /// The job that this process is in, by its variables.
     fn current_job(&self, site: &dyn Surroundings) -> Option<CurrentJob>;
 
-    /// What the current job has, from its variables and files alone.
+    /// What the current job has, from its variables and files. It is asked only if they are gone.
     fn allocation(&self, site: &dyn Surroundings) -> Result<Allocation>;
 
     /// Corrects an allocation's memory, tasks and time by asking the scheduler. This runs while
@@ -198,6 +214,12 @@ pub trait Scheduler: Sync {
     /// Sends a signal, named like `USR1`, to a batch job's script.
     fn signal(&self, site: &dyn Surroundings, id: &str, signal: &str) -> Result<()>;
 
-    /// Puts a running batch job back in the queue, under the same id.
-    fn requeue(&self, site: &dyn Surroundings, id: &str) -> Result<()>;
+    /// Puts a running batch job back in the queue or, where its owner may not, queues `again` in
+    /// its place. Gives the id that the scheduler now has for it.
+    fn requeue(&self, site: &dyn Surroundings, id: &str, again: &Submission) -> Result<String>;
+
+    /// Makes the jobs that wait for `old` wait for `new`, which was queued in its place.
+    fn move_dependents(&self, _site: &dyn Surroundings, _old: &str, _new: &str) -> Result<()> {
+        Ok(())
+    }
 }

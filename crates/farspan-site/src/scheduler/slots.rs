@@ -9,6 +9,9 @@ use crate::{Command, Error, Result, Surroundings};
 /// Set in a job whose scheduler counts only CPUs, when each rank was asked for with several.
 pub const SLOTS_PER_RANK: &str = "FARSPAN_SLOTS_PER_RANK";
 
+/// Set in a job that was queued in place of a rerun, to the id that users know it by.
+pub const FIRST_JOB: &str = "FARSPAN_FIRST_JOB";
+
 /// Sums the slots of each host, in the order in which hosts first appear. Names are kept whole,
 /// since two hosts may differ only after the first dot.
 pub fn tally<'a>(slots: impl IntoIterator<Item = (&'a str, u32)>) -> Vec<Grant> {
@@ -23,6 +26,15 @@ pub fn tally<'a>(slots: impl IntoIterator<Item = (&'a str, u32)>) -> Vec<Grant> 
     grants
 }
 
+fn is_host(name: &str) -> bool {
+    !name.contains('[') && hostlist::expand(name).is_ok_and(|names| names == [name])
+}
+
+/// The nodes, unless there is none or one has no host's name.
+pub fn checked(nodes: Vec<Grant>) -> Option<Vec<Grant>> {
+    (!nodes.is_empty() && nodes.iter().all(|node| is_host(&node.name))).then_some(nodes)
+}
+
 /// The hosts in the file that `variable` names, one for each slot.
 pub fn read_file(site: &dyn Surroundings, variable: &str) -> Result<Vec<String>> {
     let path = site.var(variable).ok_or(Error(format!("{variable} is not set")))?;
@@ -31,9 +43,7 @@ pub fn read_file(site: &dyn Surroundings, variable: &str) -> Result<Vec<String>>
     for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
         match line.split('#').next().unwrap_or_default().trim() {
             "" => {}
-            host if hostlist::expand(host).is_ok_and(|names| names == [host]) => {
-                hosts.push(host.to_string());
-            }
+            host if is_host(host) => hosts.push(host.to_string()),
             other => {
                 let line = index + 1;
                 return Err(Error(format!(

@@ -1,6 +1,6 @@
 //! LSF's blaunch.
 
-use super::{Agents, Delivery, Start, Starter};
+use super::{Agents, Start, Starter};
 use crate::{Command, Result, Surroundings};
 
 pub struct Blaunch {
@@ -15,16 +15,8 @@ impl Starter for Blaunch {
         self.program.clone()
     }
 
-    fn delivery(&self) -> Delivery {
-        Delivery::Variable
-    }
-
-    fn forwards_environment(&self) -> bool {
-        true
-    }
-
     fn start(&self, _site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>> {
-        agents.require("lsf", &self.program)?;
+        agents.require("LSF", &self.program)?;
         // With no hosts named it starts a task for every slot.
         let (hosts, file) = (agents.hosts.join(" "), agents.directory.join("hosts"));
         let mut command =
@@ -36,10 +28,5 @@ impl Starter for Blaunch {
             command = command.arg("-u").arg(file);
         }
         Ok(vec![Start { command: command.args(agents.argv), host: None }])
-    }
-
-    fn explain(&self, said: &str) -> Option<String> {
-        said.contains("No such file")
-            .then(|| "the farspan program must be at the same path on every node".into())
     }
 }

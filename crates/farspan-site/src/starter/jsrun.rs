@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use farspan_plan::Plan;
 
-use super::{Agents, Delivery, Identity, Start, Starter, TICKET_VARIABLE, identity_value};
+use super::{Agents, Identity, Start, Starter, TICKET_VARIABLE, identity_value};
 use crate::{Command, Result, Surroundings};
 
 pub struct Jsrun {
@@ -59,7 +59,7 @@ impl Jsrun {
     /// Gives ranks all of their host, unbound; the agent narrows that. Left alone, jsrun gives
     /// each task one core and no GPU.
     fn command(&self, agents: &Agents, shares: &[Share]) -> Result<Command> {
-        agents.require("lsf", &self.program)?;
+        agents.require("LSF", &self.program)?;
         // An outer step's id, forwarded, would pass for this one's.
         let mut command = Command::new(&self.program).unset([STEP, RANK]);
         let in_order = agents
@@ -98,14 +98,6 @@ impl Starter for Jsrun {
         self.program.clone()
     }
 
-    fn delivery(&self) -> Delivery {
-        Delivery::Variable
-    }
-
-    fn forwards_environment(&self) -> bool {
-        true
-    }
-
     fn start(&self, _site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>> {
         let shares: Vec<Share> =
             agents.hosts.iter().map(|_| Share { ranks: 1, gpus: Vec::new() }).collect();
@@ -133,11 +125,6 @@ impl Starter for Jsrun {
 
     fn rank_of(&self, identity: &Identity) -> Option<u32> {
         identity_value(identity, RANK)?.parse().ok()
-    }
-
-    fn explain(&self, said: &str) -> Option<String> {
-        said.contains("No such file")
-            .then(|| "the farspan program must be at the same path on every node".into())
     }
 
     fn clean_up(&self, site: &dyn Surroundings, agents: &[Identity]) {

@@ -21,6 +21,13 @@ use crate::{Command, Error, Result, Scheduler, Surroundings};
 /// command may name it but never hold it.
 pub const TICKET_VARIABLE: &str = "FARSPAN_TICKET";
 
+const SAME_PATH: &str = "the farspan program must be at the same path on every node";
+
+/// The advice that goes with the first of the `known` signs that is in what a starter has `said`.
+fn advice(said: &str, known: &[(&str, &str)]) -> Option<String> {
+    known.iter().find(|(sign, _)| said.contains(sign)).map(|(_, advice)| advice.to_string())
+}
+
 /// The starter that is run as `program`, which is a command or a path.
 pub fn named(site: &dyn Surroundings, program: &str) -> Result<Box<dyn Starter>> {
     let file = program.rsplit('/').next().unwrap_or(program);
@@ -75,10 +82,9 @@ pub struct Agents<'a> {
 impl Agents<'_> {
     /// Insists on the scheduler that a starter belongs to.
     fn require(&self, scheduler: &str, starter: &str) -> Result<()> {
-        if self.scheduler.is_some_and(|ours| ours.name() == scheduler) {
+        if self.scheduler.is_some_and(|ours| ours.name().eq_ignore_ascii_case(scheduler)) {
             return Ok(());
         }
-        let scheduler = scheduler.to_ascii_uppercase();
         Err(Error(format!(
             "{starter} starts processes only under {scheduler}; use --starter ssh or mpirun"
         )))
@@ -116,10 +122,14 @@ pub trait Starter: Send + Sync {
     fn describe(&self) -> String;
 
     /// How its agents get their ticket.
-    fn delivery(&self) -> Delivery;
+    fn delivery(&self) -> Delivery {
+        Delivery::Variable
+    }
 
     /// Whether agents get the environment that the starter was run with.
-    fn forwards_environment(&self) -> bool;
+    fn forwards_environment(&self) -> bool {
+        self.delivery() == Delivery::Variable
+    }
 
     /// Starts one unbound agent on each host, with all that the job has there.
     fn start(&self, site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>>;
@@ -149,8 +159,8 @@ pub trait Starter: Send + Sync {
     }
 
     /// What its output says about a start that did not happen, and what to do.
-    fn explain(&self, _said: &str) -> Option<String> {
-        None
+    fn explain(&self, said: &str) -> Option<String> {
+        advice(said, &[("No such file", SAME_PATH)])
     }
 
     /// The host on which, by its output, an agent has failed while the starter itself goes on.

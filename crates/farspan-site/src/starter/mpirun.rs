@@ -3,7 +3,7 @@
 
 use farspan_plan::Plan;
 
-use super::{Agents, Delivery, Identity, Start, Starter, TICKET_VARIABLE, identity_value};
+use super::{Agents, Identity, Start, Starter, TICKET_VARIABLE, identity_value};
 use crate::{Command, Error, Result, Surroundings};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,7 +40,8 @@ fn read_banner(banner: &str) -> Option<(Flavour, String)> {
         let version = after("mpiexec version").filter(|_| banner.contains(" revision "))?;
         (Flavour::Pals, "Cray PALS", Some(version))
     };
-    Some((flavour, format!("{product} {}", version.unwrap_or_default()).trim().into()))
+    let update = after(" Update ").map(|update| format!(".{update}")).unwrap_or_default();
+    Some((flavour, format!("{product} {}{update}", version.unwrap_or_default()).trim().into()))
 }
 
 impl Mpirun {
@@ -127,10 +128,6 @@ impl Mpirun {
 impl Starter for Mpirun {
     fn describe(&self) -> String {
         format!("{} ({})", self.program, self.product)
-    }
-
-    fn delivery(&self) -> Delivery {
-        Delivery::Variable
     }
 
     fn forwards_environment(&self) -> bool {

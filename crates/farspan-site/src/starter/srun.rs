@@ -2,8 +2,8 @@
 
 use farspan_plan::{Plan, hostlist};
 
-use super::{Agents, Delivery, Identity, Start, Starter, identity_value};
-use crate::{Command, Error, Result, Surroundings};
+use super::{Agents, Identity, SAME_PATH, Start, Starter, advice, identity_value};
+use crate::{Command, Result, Surroundings};
 
 pub struct Srun {
     pub program: String,
@@ -13,11 +13,7 @@ impl Srun {
     /// A step that waits for no other, and has all of the job's CPUs and memory on its nodes.
     /// `-c` is left out because it fails on an uneven allocation.
     fn step(&self, site: &dyn Surroundings, agents: &Agents, tasks: usize) -> Result<Command> {
-        if agents.scheduler.is_none_or(|scheduler| scheduler.name() != "slurm") {
-            return Err(Error(
-                "srun starts processes only in a Slurm job; use --starter ssh or mpirun".into(),
-            ));
-        }
+        agents.require("Slurm", &self.program)?;
         Ok(agents
             .mend(site, Command::new(&self.program))
             .option("ntasks", Some(tasks))
@@ -30,14 +26,6 @@ impl Srun {
 impl Starter for Srun {
     fn describe(&self) -> String {
         self.program.clone()
-    }
-
-    fn delivery(&self) -> Delivery {
-        Delivery::Variable
-    }
-
-    fn forwards_environment(&self) -> bool {
-        true
     }
 
     fn start(&self, site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>> {
@@ -91,7 +79,11 @@ impl Starter for Srun {
     }
 
     fn explain(&self, said: &str) -> Option<String> {
+        let clash = "a flag or a variable from the site conflicts with the job; look at `starter_args`, and at any wrapper of srun";
         let known = [
+            ("Unable to satisfy cpu bind request", clash),
+            ("are mutually exclusive", clash),
+            ("set by two different environment variables", clash),
             (
                 "step creation",
                 "Slurm has not let the step start; `squeue --steps` shows what holds the nodes",
@@ -99,13 +91,11 @@ impl Starter for Srun {
             ("has expired", "the job has ended; leave its shell and ask for a new one"),
             ("Invalid job id", "the job has ended; leave its shell, or unset SLURM_JOB_ID"),
             // A task that cannot be run exits with the error's number, and 2 is "no such file".
-            (
-                "Exited with exit code 2\n",
-                "the farspan program must be at the same path on every node",
-            ),
-            ("execve()", "the farspan program must be at the same path on every node"),
+            ("Exited with exit code 2\n", SAME_PATH),
+            ("unrecognized option '--overlap'", "Farspan needs Slurm 20.11 or later"),
+            ("execve()", SAME_PATH),
         ];
-        known.iter().find(|(sign, _)| said.contains(sign)).map(|(_, advice)| advice.to_string())
+        advice(said, &known)
     }
 }
 

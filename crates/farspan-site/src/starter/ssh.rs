@@ -1,6 +1,6 @@
 //! OpenSSH, once per host. Its streams are the agent's connection, so no port need be open.
 
-use super::{Agents, Delivery, Start, Starter};
+use super::{Agents, Delivery, SAME_PATH, Start, Starter, advice};
 use crate::{Command, Result, Surroundings, quote};
 
 pub struct Ssh {
@@ -24,10 +24,6 @@ impl Starter for Ssh {
 
     fn delivery(&self) -> Delivery {
         Delivery::Streams
-    }
-
-    fn forwards_environment(&self) -> bool {
-        false
     }
 
     fn start(&self, _site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>> {
@@ -54,9 +50,9 @@ impl Starter for Ssh {
                 "ssh must work without a prompt: install a key with ssh-copy-id",
             ),
             ("Could not resolve hostname", "check the host's name"),
-            ("No such file", "the farspan program must be at the same path on every node"),
-            ("not found", "the farspan program must be at the same path on every node"),
+            ("No such file", SAME_PATH),
+            ("not found", SAME_PATH),
         ];
-        known.iter().find(|(sign, _)| said.contains(sign)).map(|(_, advice)| advice.to_string())
+        advice(said, &known)
     }
 }

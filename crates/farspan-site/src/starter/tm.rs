@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use super::{Agents, Delivery, Start, Starter};
+use super::{Agents, Delivery, SAME_PATH, Start, Starter, advice};
 use crate::scheduler::slots;
 use crate::{Command, Result, Surroundings};
 
@@ -25,15 +25,11 @@ impl Starter for TaskManager {
         Delivery::File
     }
 
-    fn forwards_environment(&self) -> bool {
-        false
-    }
-
     fn start(&self, site: &dyn Surroundings, agents: &Agents) -> Result<Vec<Start>> {
-        agents.require("pbs", &self.program)?;
+        agents.require("PBS", &self.program)?;
         let lines = match agents.allocation.job {
-            Some(_) => slots::read_file(site, "PBS_NODEFILE")?,
-            None => agents.hosts.to_vec(),
+            Some(_) if !self.by_name => slots::read_file(site, "PBS_NODEFILE")?,
+            _ => agents.hosts.to_vec(),
         };
         let first_line: HashMap<&String, usize> =
             lines.iter().enumerate().rev().map(|(line, host)| (host, line)).collect();
@@ -49,18 +45,18 @@ impl Starter for TaskManager {
     }
 
     fn explain(&self, said: &str) -> Option<String> {
-        let outside = ["not executing under PBS", "tm_init", "PBS jobid not in environment"];
-        Some(
-            match said {
-                _ if outside.iter().any(|sign| said.contains(sign)) => {
-                    "it works only in a process that PBS started, not after ssh; use --starter ssh"
-                }
-                _ if said.contains("exit status 254") => {
-                    "the farspan program must be at the same path on every node"
-                }
-                _ => "what the agent said is in the PBS job's output file",
-            }
-            .into(),
-        )
+        let outside =
+            "it works only in a process that PBS started, not after ssh; use --starter ssh";
+        let known = [
+            ("not executing under PBS", outside),
+            ("tm_init", outside),
+            ("PBS jobid not in environment", outside),
+            ("exit status 254", SAME_PATH),
+        ];
+        // pbs_tmrsh says nothing, and exits as its task did.
+        let silent =
+            if self.by_name { format!("; status 254 means that {SAME_PATH}") } else { "".into() };
+        advice(said, &known)
+            .or(Some(format!("what the agent said is in the PBS job's output file{silent}")))
     }
 }

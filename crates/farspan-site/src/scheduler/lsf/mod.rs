@@ -1,5 +1,6 @@
-//! IBM Spectrum LSF 10.1, with or without CSM: the commands to send. `output` reads what comes back.
+//! IBM Spectrum LSF 10.1, with or without CSM: the commands to send. The modules here read what comes back.
 
+mod bjobs;
 mod output;
 #[cfg(test)]
 mod tests;
@@ -24,8 +25,8 @@ fn has_csm(site: &dyn Surroundings) -> bool {
     in_csm_job(site) || (site.var("LSB_JOBID").is_none() && site.find("jsrun").is_some())
 }
 
-/// Every host of the job with its slots. `LSB_HOSTS` is last, as LSF drops it past 4096 bytes.
-fn hosts(site: &dyn Surroundings) -> Result<Vec<Grant>> {
+/// Every host of the job with its slots. `LSB_HOSTS` comes late, as LSF drops it past 4096 bytes.
+fn hosts(site: &dyn Surroundings, id: &str) -> Result<Vec<Grant>> {
     if let Some(pairs) = site.var("LSB_MCPU_HOSTS") {
         return output::host_counts(&pairs);
     }
@@ -35,16 +36,14 @@ fn hosts(site: &dyn Surroundings) -> Result<Vec<Grant>> {
         (_, Some(list)) if !list.trim().is_empty() => {
             Ok(slots::tally(list.split_whitespace().map(|host| (host, 1))))
         }
-        (Err(error), _) => Err(Error(format!(
-            "LSB_JOBID is set but LSB_MCPU_HOSTS and LSB_HOSTS are not, and {error}; \
-             run this in the job's own shell, or unset LSB_JOBID"
-        ))),
+        (Err(error), _) => {
+            let rows = bjobs::rows(site, "exec_host", id).unwrap_or_default();
+            rows.first().and_then(output::exec_hosts).ok_or(Error(format!(
+                "LSB_JOBID is set but LSB_MCPU_HOSTS and LSB_HOSTS are not, and {error}; \
+                 run this in the job's own shell, or unset LSB_JOBID"
+            )))
+        }
     }
-}
-
-fn bjobs(site: &dyn Surroundings, fields: &str, id: &str) -> Result<Reply> {
-    let format = format!("{fields} delimiter='|'");
-    site.ask(&Command::new("bjobs").args(["-noheader", "-o", &format, id]))
 }
 
 /// Sizes carry their unit and scope, which otherwise are whatever the site has configured.
@@ -109,6 +108,13 @@ impl Scheduler for Lsf {
         Some(format!("{} is installed", site.find("bsub")?.display()))
     }
 
+    fn version(&self, site: &dyn Surroundings) -> Option<String> {
+        let said = site.ask(&Command::new("bsub").arg("-V")).ok()?.words();
+        let mut words = said.split_once("LSF ")?.1.split_whitespace();
+        let release = words.find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
+        Some(format!("LSF {}", release.trim_end_matches(',')))
+    }
+
     fn current_job(&self, site: &dyn Surroundings) -> Option<CurrentJob> {
         let id = site.var("LSB_JOBID")?;
         let index = site.var("LSB_JOBINDEX").and_then(|index| index.parse().ok());
@@ -120,7 +126,8 @@ impl Scheduler for Lsf {
     }
 
     fn allocation(&self, site: &dyn Surroundings) -> Result<Allocation> {
-        let (job, mut nodes) = (self.current_job(site).map(|job| job.id), hosts(site)?);
+        let job = self.current_job(site).map(|job| job.id);
+        let mut nodes = hosts(site, job.as_deref().unwrap_or_default())?;
         if in_csm_job(site) {
             // The launch node is first. Any other service node has one slot as it does.
             let service = nodes.iter().position(|node| node.cpus > Some(1)).unwrap_or(1);
@@ -145,8 +152,10 @@ impl Scheduler for Lsf {
     }
 
     fn refine(&self, site: &dyn Surroundings, allocation: &mut Allocation) {
-        if let Some(Ok(reply)) = allocation.job.as_ref().map(|id| bjobs(site, output::CLOCK, id)) {
-            allocation.time_left = output::time_left(&reply.stdout);
+        if let Some(Ok(rows)) =
+            allocation.job.as_ref().map(|id| bjobs::rows(site, output::CLOCK, id))
+        {
+            allocation.time_left = rows.first().and_then(output::time_left);
         }
     }
 
@@ -205,7 +214,11 @@ impl Scheduler for Lsf {
     }
 
     fn state(&self, site: &dyn Surroundings, id: &str) -> Result<JobState> {
-        output::job_state(bjobs(site, output::STATE, id)?, id)
+        let rows = bjobs::rows(site, output::WAITING, id)?;
+        rows.iter()
+            .map(|row| output::state(row, id))
+            .collect::<Result<_>>()
+            .map(JobState::liveliest)
     }
 
     fn cancel(&self, site: &dyn Surroundings, id: &str) -> Result<()> {
@@ -221,7 +234,7 @@ impl Scheduler for Lsf {
         site.ask(&Command::new("bkill").args(["-s", signal, id]))?.output_of("bkill").map(drop)
     }
 
-    fn requeue(&self, site: &dyn Surroundings, id: &str) -> Result<()> {
-        site.ask(&Command::new("brequeue").arg(id))?.output_of("brequeue").map(drop)
+    fn requeue(&self, site: &dyn Surroundings, id: &str, _: &Submission) -> Result<String> {
+        site.ask(&Command::new("brequeue").arg(id))?.output_of("brequeue").map(|_| id.into())
     }
 }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use farspan_plan::{Grant, Size};
+use farspan_plan::{Grant, Size, time};
 
+use super::bjobs::Row;
 use crate::scheduler::{Ending, JobState, slots};
-use crate::{Error, Reply, Result};
+use crate::{Error, Result};
 
-/// The fields that [`job_state`] reads. The job's name is not among them: it can be a whole script.
-pub const STATE: &str = "jobid stat exit_reason estimated_start_time pend_reason";
+/// The fields that say why a job waits.
+pub const WAITING: &str = "estimated_start_time pend_reason";
 /// The fields that [`time_left`] reads.
 pub const CLOCK: &str = "runtimelimit run_time";
 
@@ -17,7 +18,7 @@ pub fn host_counts(pairs: &str) -> Result<Vec<Grant>> {
     let words: Vec<&str> = pairs.split_whitespace().collect();
     let counts = words.chunks(2).map(|pair| Some((pair[0], pair.get(1)?.parse().ok()?)));
     let counts: Option<Vec<(&str, u32)>> = counts.collect();
-    counts.filter(|counts| !counts.is_empty()).map(slots::tally).ok_or(Error(format!(
+    counts.map(slots::tally).and_then(slots::checked).ok_or(Error(format!(
         "LSB_MCPU_HOSTS is {pairs:?}, and should be pairs of a host and a count; leave it as LSF set it"
     )))
 }
@@ -49,40 +50,35 @@ pub fn submitted_id(said: &str) -> Option<String> {
     slots::only_id(ids.map(|(id, _)| id).filter(|id| id.parse::<u64>().is_ok()))
 }
 
-/// Reads [`CLOCK`], such as `60.0/host|12 second(s)`.
-pub fn time_left(stdout: &str) -> Option<Duration> {
-    let (minutes, seconds) = stdout.lines().find_map(|line| line.split_once('|'))?;
-    let number = |text: &str| text.trim().split(['/', ' ']).next()?.parse::<f64>().ok();
-    Duration::try_from_secs_f64((number(minutes)? * 60.0 - number(seconds)?).max(0.0)).ok()
+/// Reads `a:a:b` or `16*a:12*b`, unless the job has yet to start or is over.
+pub fn exec_hosts(row: &Row) -> Option<Vec<Grant>> {
+    let list = row.get("exec_host").filter(|_| state(row, "") == Ok(JobState::Running))?;
+    let piece = |piece| match str::split_once(piece, '*') {
+        Some((count, host)) => Some((host, count.parse().ok()?)),
+        None => Some((piece, 1)),
+    };
+    slots::checked(slots::tally(list.split([':', ' ']).map(piece).collect::<Option<Vec<_>>>()?))
 }
 
-/// Reads [`STATE`]. An array has a line per element, and is as alive as any of them.
-pub fn job_state(reply: Reply, id: &str) -> Result<JobState> {
-    if reply.stderr.contains(&format!("Job <{id}> is not found")) {
-        return Ok(JobState::Forgotten);
-    }
-    let number = |id: &str| id.split('[').next().unwrap_or_default().to_string();
-    let unread = Error(format!("bjobs did not give the state of job {id}:{}", reply.words()));
-    let stdout = reply.output_of("bjobs")?;
-    let rows = stdout.lines().map(|line| line.splitn(5, '|').map(str::trim).collect::<Vec<_>>());
-    let rows = rows.filter(|row| row.len() == 5 && number(row[0]) == number(id));
-    let states: Vec<JobState> = rows.map(|row| row_state(&row)).collect::<Result<_>>()?;
-    let liveliest = states.into_iter().min_by_key(|state| match state {
-        JobState::Running => 0,
-        JobState::Queued { .. } => 1,
-        _ => 2,
-    });
-    liveliest.ok_or(unread)
+/// Reads [`CLOCK`]: `60.0/host` and `12 second(s)`, or at some sites `01:00:00` and `00:00:12`.
+pub fn time_left(row: &Row) -> Option<Duration> {
+    let read = |field, unit: f64| match row.get(field)?.split(['/', ' ']).next()? {
+        clock if clock.contains(':') => time::parse_timeout(clock).ok(),
+        number => Duration::try_from_secs_f64(number.parse::<f64>().ok()? * unit).ok(),
+    };
+    Some(read("runtimelimit", 60.0)?.saturating_sub(read("run_time", 1.0)?))
 }
 
-fn row_state(row: &[&str]) -> Result<JobState> {
-    let field = |index: usize| Some(row[index]).filter(|field| !["", "-"].contains(field));
-    let ending = match (row[1], field(2).and_then(|why| why.split(':').next())) {
-        (state @ ("PEND" | "PROV" | "WAIT" | "PSUSP"), _) => {
-            let reason = field(4).unwrap_or(state).trim_end_matches(';');
+/// The state of a job, or of one element.
+pub fn state(row: &Row, id: &str) -> Result<JobState> {
+    let (stat, why) = (row.get("stat").unwrap_or_default(), row.get("exit_reason"));
+    let ending = match (stat, why.and_then(|why| why.split(':').next())) {
+        ("PEND" | "PROV" | "WAIT" | "PSUSP", _) => {
+            let plain = if stat == "PSUSP" { "held" } else { "queued" };
+            let reason = row.get("pend_reason").unwrap_or(plain).trim_end_matches(';');
             return Ok(JobState::Queued {
                 reason: reason.into(),
-                start: field(3).map(String::from),
+                start: row.get("estimated_start_time").map(String::from),
                 hopeless: reason.contains("never satisfied"),
             });
         }
@@ -93,13 +89,13 @@ fn row_state(row: &[&str]) -> Result<JobState> {
         ("EXIT", Some(why)) if is_deliberate(why) => Ending::Cancelled,
         ("EXIT", Some(_)) => Ending::Broken,
         ("UNKWN" | "ZOMBI", _) => {
-            return Err(Error(format!("LSF has lost contact with job {} ({})", row[0], row[1])));
+            return Err(Error(format!("LSF has lost contact with job {id} ({stat})")));
         }
         (state, _) => {
             return Err(Error(format!("bjobs gave the state {state:?}, which is not known")));
         }
     };
-    let words = field(2).map_or(row[1].into(), |why| format!("{} ({why})", row[1]));
+    let words = why.map_or(stat.into(), |why| format!("{stat} ({why})"));
     Ok(JobState::Ended { ending, words })
 }
 

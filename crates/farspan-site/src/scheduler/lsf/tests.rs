@@ -65,8 +65,57 @@ fn a_state_comes_from_stat_and_never_from_silence() {
     for unknown in ["", "8|UNKWN|-|-|-", "88|DONE|-|-|-", "LSF is down"] {
         assert!(state(0, unknown, "").is_err(), "{unknown}");
     }
-    assert_eq!(output::time_left("2.0/host|20 second(s)\n"), Some(Duration::from_secs(100)));
-    assert_eq!(output::time_left("-|20 second(s)\n"), None);
+}
+
+#[test]
+fn the_time_left_is_read_in_either_notation() {
+    for (clock, seconds) in [
+        ("2.0/host|20 second(s)", Some(100)),
+        ("00:02:00|00:00:20", Some(100)),
+        ("-|20 second(s)", None),
+    ] {
+        let site = Scripted::default().answering("bjobs", 0, &format!("8|RUN|-|{clock}\n"), "");
+        let mut allocation = Allocation { job: Some("8".into()), ..Allocation::default() };
+        Lsf.refine(&site, &mut allocation);
+        assert_eq!(allocation.time_left, seconds.map(Duration::from_secs), "{clock}");
+    }
+}
+
+const HEADING: &str = "JOBID USER STAT QUEUE\t FROM_HOST EXEC_HOST JOB_NAME SUBMIT_TIME\n";
+
+#[test]
+fn a_sites_own_format_gives_the_same_state() {
+    let json = |records: &str| format!(r#"{{"COMMAND":"bjobs","RECORDS":[{records}]}}"#);
+    let waiting = |reason: &str| {
+        Some(JobState::Queued { reason: reason.into(), start: None, hopeless: false })
+    };
+    let done = Some(JobState::Ended { ending: Ending::Finished, words: "DONE".into() });
+    for (stdout, expected) in [
+        (json(r#"{"STAT":"PSUSP","EXIT_CODE":""}"#), waiting("held")),
+        (json(r#"{"JOBID":"88","STAT":"RUN"},{"JOBID":"8","STAT":"DONE"}"#), done.clone()),
+        (json(r#"{"JOBID":"8","ERROR":"Job <8> is not found"}"#), Some(JobState::Forgotten)),
+        (json(r#"{"JOBID":"88","STAT":"RUN"}"#), None),
+        (json(""), None),
+        (format!("{HEADING}8 me DONE q login a #!/bin/sh;echo a|RUN|b Jul 24 12:53\n"), done),
+        (format!("{HEADING}8 me PEND q login   name Jul 24 12:53\n"), waiting("queued")),
+        ("8|PEND|-|-|me|-|queue|Feb  2 01:46|name\n".into(), waiting("queued")),
+    ] {
+        assert_eq!(state(0, &stdout, "").ok(), expected, "{stdout}");
+    }
+}
+
+#[test]
+fn without_its_variables_a_jobs_hosts_come_from_bjobs_however_old() {
+    let too_old = Scripted::with("LSB_JOBID=8")
+        .answering("bjobs -noheader", 255, "", "bjobs: illegal option -- o\n")
+        .answering("bjobs -w", 0, &format!("{HEADING}8 me RUN q h 2*a x Jul 4\n  4*b\n  a\n"), "");
+    let recent = |row| Scripted::with("LSB_JOBID=8").answering("bjobs", 0, row, "");
+    for site in [too_old, recent("8|RUN|-|a:4*b:2*a"), recent("8|RUN|-|a:a:a:b:b:b:b")] {
+        let nodes = Lsf.allocation(&site).unwrap().nodes;
+        let slots: Vec<_> = nodes.iter().map(|node| (node.name.as_str(), node.cpus)).collect();
+        assert_eq!(slots, [("a", Some(3)), ("b", Some(4))]);
+    }
+    assert!(Lsf.allocation(&recent("8|DONE|-|a")).is_err());
 }
 
 #[test]

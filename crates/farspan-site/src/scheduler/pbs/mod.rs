@@ -1,6 +1,9 @@
-//! PBS Pro, OpenPBS and Torque: the commands to send. `output` reads what comes back.
+//! PBS Pro, OpenPBS and Torque: the commands to send. The modules here read what comes back.
 
+mod job;
+mod json;
 mod output;
+mod qstat;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +13,7 @@ use std::time::SystemTime;
 use farspan_plan::{Allocation, Request};
 
 use super::slots::{self, Chunks, SLOTS_PER_RANK, flag};
-use super::{CurrentJob, JobState, SCHEDULER_OUTPUT, Scheduler, Submission};
+use super::{CurrentJob, JobState, SCHEDULER_OUTPUT, Scheduler, Submission, capacity};
 use crate::{Array, Command, Error, Reply, Result, Surroundings};
 
 pub struct Pbs;
@@ -38,22 +41,26 @@ fn in_torque_job(site: &dyn Surroundings) -> bool {
         || site.var("PBS_VERSION").is_some_and(|version| version.starts_with("TORQUE"))
 }
 
-/// Torque has the same commands, and another language for requests.
-fn is_torque(site: &dyn Surroundings) -> bool {
-    let banner = || site.ask(&command(site, "qstat").arg("--version"));
-    in_torque_job(site) || banner().is_ok_and(|reply| output::is_torque(&reply))
+/// It is missing after ssh into a job, and under Torque on all nodes but the first.
+fn has_node_file(site: &dyn Surroundings) -> bool {
+    site.var("PBS_NODEFILE").is_some_and(|path| site.read(path.as_ref()).is_ok())
 }
 
-/// The job's attributes, unless PBS has forgotten it. The text form is used because one odd
+/// Torque has the same commands, and another language for requests.
+fn is_torque(site: &dyn Surroundings) -> bool {
+    in_torque_job(site) || Pbs.version(site).is_some_and(|version| version.starts_with("Torque"))
+}
+
+/// The job's attributes, unless PBS has forgotten it. The text form is asked for because one odd
 /// variable makes the JSON form invalid, and because Torque has no other in common.
-fn describe(site: &dyn Surroundings, id: &str) -> Result<Option<output::Job>> {
+fn describe(site: &dyn Surroundings, id: &str) -> Result<Option<job::Job>> {
     let qstat = || command(site, "qstat").set("TZ", "UTC").set("LC_ALL", "C");
     let mut reply = site.ask(&qstat().args(["-f", id]))?;
     // Only a server that says this takes -x for history; to Torque it means XML.
     if reply.stderr.contains("Job has finished") {
         reply = site.ask(&qstat().args(["-x", "-f", id]))?;
     }
-    output::job(reply, id)
+    qstat::job(reply, id)
 }
 
 fn features(request: &Request) -> impl Iterator<Item = &str> {
@@ -138,6 +145,10 @@ impl Scheduler for Pbs {
         Some(format!("{} and pbsnodes are installed", qsub.display()))
     }
 
+    fn version(&self, site: &dyn Surroundings) -> Option<String> {
+        output::version(&site.ask(&command(site, "qstat").arg("--version")).ok()?)
+    }
+
     fn current_job(&self, site: &dyn Surroundings) -> Option<CurrentJob> {
         let id = site.var("PBS_JOBID")?;
         let index = id.split_once('[').and_then(|(_, rest)| rest.split_once(']')?.0.parse().ok());
@@ -146,10 +157,18 @@ impl Scheduler for Pbs {
 
     fn allocation(&self, site: &dyn Surroundings) -> Result<Allocation> {
         let job = site.var("PBS_JOBID");
-        let lines = slots::read_file(site, "PBS_NODEFILE").map_err(|error| {
-            let id = job.as_deref().unwrap_or_default();
-            Error(format!("{error}; run this on the first node of job {id}, or unset PBS_JOBID"))
-        })?;
+        let lines = match slots::read_file(site, "PBS_NODEFILE") {
+            Ok(lines) => lines,
+            Err(error) if has_node_file(site) => return Err(error),
+            Err(error) => {
+                let id = job.unwrap_or_default();
+                let running = describe(site, &id).ok().flatten();
+                let running = running.filter(|job| job.state() == Ok(JobState::Running));
+                return running.and_then(|job| job.allocation(&id)).ok_or(Error(format!(
+                    "{error}; run this on the first node of job {id}, or unset PBS_JOBID"
+                )));
+            }
+        };
         let mut nodes = slots::tally(lines.iter().map(|host| (host.as_str(), 1)));
         let mut tasks = lines.len() as u32;
         if in_torque_job(site) {
@@ -170,7 +189,18 @@ impl Scheduler for Pbs {
     fn default_starter(&self, site: &dyn Surroundings) -> String {
         // On a Cray, only PALS gives processes their access to the network.
         let is_pals = |path: PathBuf| path.iter().any(|part| part == Path::new("pals"));
-        if site.find("mpiexec").is_some_and(is_pals) { "mpiexec" } else { "pbsdsh" }.into()
+        match self.current_job(site) {
+            _ if site.find("mpiexec").is_some_and(is_pals) => "mpiexec",
+            // pbsdsh counts hosts by the lines of that file.
+            Some(_) if !has_node_file(site) => "ssh",
+            _ => "pbsdsh",
+        }
+        .into()
+    }
+
+    fn explain_refusal(&self, site: &dyn Surroundings, request: &Request) -> Option<String> {
+        let nodes = site.ask(&command(site, "pbsnodes").args(["-a", "-v", "-F", "json"])).ok()?;
+        capacity::shortfall("the cluster", &output::hosts(&nodes.stdout)?, request)
     }
 
     fn directive(&self) -> &'static str {
@@ -245,8 +275,27 @@ impl Scheduler for Pbs {
         site.ask(&qsig)?.output_of("qsig").map(drop)
     }
 
-    fn requeue(&self, site: &dyn Surroundings, id: &str) -> Result<()> {
-        let refused = |error| Error(format!("{error}\nPBS Pro lets only its operators rerun jobs"));
-        site.ask(&command(site, "qrerun").arg(id))?.output_of("qrerun").map(drop).map_err(refused)
+    fn requeue(&self, site: &dyn Surroundings, id: &str, again: &Submission) -> Result<String> {
+        let reply = site.ask(&command(site, "qrerun").arg(id))?;
+        // Only operators may rerun a job. Anyone may queue another.
+        match reply.stderr.contains("Unauthorized Request") {
+            true => self.submitted_id(&site.ask(&self.submit(site, again)?)?),
+            false => reply.output_of("qrerun").map(|_| id.into()),
+        }
+    }
+
+    fn move_dependents(&self, site: &dyn Surroundings, old: &str, new: &str) -> Result<()> {
+        let Some(job) = describe(site, old)? else { return Ok(()) };
+        for (_, id) in job.dependencies().filter(|(kind, _)| kind.starts_with("before")) {
+            let Some(dependent) = describe(site, id)? else { continue };
+            let moved = |(kind, on): (&str, &str)| {
+                let is_old = output::sequence(on) == output::sequence(old);
+                format!("{kind}:{}", if is_old { new } else { on })
+            };
+            let all = dependent.dependencies().map(moved).collect::<Vec<_>>().join(",");
+            let qalter = command(site, "qalter").args(["-W", &format!("depend={all}"), id]);
+            site.ask(&qalter)?.output_of("qalter")?;
+        }
+        Ok(())
     }
 }

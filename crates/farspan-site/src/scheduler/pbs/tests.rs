@@ -37,7 +37,7 @@ fn chunks_are_summed_by_host() {
     assert_eq!((allocation.tasks, allocation.nodes[0].cpus), (Some(3), None));
     let reply = Reply { stdout: RUNNING.into(), ..Reply::default() };
     let first_of_march = UNIX_EPOCH + Duration::from_secs(1_709_251_200);
-    output::job(reply, "4").unwrap().unwrap().refine(&mut allocation, first_of_march);
+    qstat::job(reply, "4").unwrap().unwrap().refine(&mut allocation, first_of_march);
     let grants: Vec<_> = allocation.nodes.iter().map(|node| (node.cpus, node.memory)).collect();
     assert_eq!(grants, [(Some(4), Some(Size::mib(2560))), (Some(2), None)]);
     assert_eq!(allocation.time_left, Some(Duration::from_secs(360_000 - 60)));
@@ -51,6 +51,7 @@ fn an_ending_is_read_by_each_flavours_own_codes() {
         ("job_state = F|Exit_status = -27", Ending::OutOfMemory),
         ("job_state = F|Exit_status = -11", Ending::Broken),
         ("job_state = F|substate = 91", Ending::Cancelled),
+        ("job_state = C|queue = batch", Ending::Cancelled),
         ("job_state = R|comment = Job run at noon and terminated by me", Ending::Cancelled),
         ("job_state = C|exit_status = -11", Ending::TimeLimit),
         ("job_state = C|exit_status = -10", Ending::OutOfMemory),
@@ -130,4 +131,95 @@ fn a_damaged_reply_never_adds_a_node() {
         assert_eq!(allocation.nodes.len(), 2);
         assert_ne!(Pbs.state(&site, "4.head"), Ok(JobState::Forgotten), "{text}");
     }
+}
+
+const JSON: &str = r#"{
+    "pbs_server":"head",
+    "Jobs":{
+        "44.head":{
+            "job_state":"F"
+        },
+        "4.head.example":{
+            "job_state":"R",
+            "exec_host":"a/4+a/5*2",
+            "exec_vnode":"(a_1:ncpus=1:mem=1gb)+(a_2:ncpus=2:mem=1gb)",
+            "resources_used":{
+                "walltime":"00:01:00"
+            },
+            "Resource_List":{
+                "mpiprocs":2,
+                "walltime":"00:10:00"
+            },
+            "Variable_List":{
+                "SEED":007
+            }
+        }
+    }
+}"#;
+
+#[test]
+fn json_that_is_not_valid_gives_what_the_text_would() {
+    let site = Scripted::with("PBS_JOBID=4.head").answering("qstat", 0, JSON, "");
+    let mut allocation = Pbs.allocation(&site).unwrap();
+    Pbs.refine(&site, &mut allocation);
+    let [node] = &allocation.nodes[..] else { panic!("{allocation:?}") };
+    assert_eq!((node.name.as_str(), node.cpus, node.memory), ("a", Some(3), Some(Size::mib(2048))));
+    assert_eq!((allocation.tasks, allocation.time_left), (Some(2), Some(Duration::from_secs(540))));
+    for text in mangled(JSON) {
+        assert_ne!(state(0, &text, ""), Ok(JobState::Forgotten), "{text}");
+    }
+}
+
+#[test]
+fn a_table_gives_the_state_of_a_job_whose_number_is_whole() {
+    let plain = "Job id    Name  User  Time Use S Queue\n--------- ----- ----- -------- - -----\n";
+    let wide = "head:\n                       Req'd   Elap\nJob ID    Username NDS Time  S Time\n\
+                --------- -------- --- ----- - -----\n";
+    let waiting = |reason: &str| {
+        Some(JobState::Queued { reason: reason.into(), start: None, hopeless: false })
+    };
+    let over = JobState::Ended { ending: Ending::Finished, words: "over".into() };
+    for (heading, rows, expected) in [
+        (plain, "44.head R R 0 Q q\n4.he* Q me 2044:1* R q\n", Some(JobState::Running)),
+        (plain, "4.head a me 0 H q\n", waiting("held")),
+        (plain, "4.head a me 0 F q\n", Some(over)),
+        (plain, "4* a me 0 R q\n", None),
+        (wide, "4.he* me 3* 01:00 Q   --   Not Running: busy\n", waiting("Not Running: busy")),
+        (wide, "4.head me 3 -- Q --\n   Not Running: full\n", waiting("Not Running: full")),
+        (
+            wide,
+            "4.head me 1 -- R 00:26\n{\n\t\"pbs_server\":\t\"head\"\n}\n",
+            Some(JobState::Running),
+        ),
+    ] {
+        assert_eq!(state(0, &[heading, rows].concat(), "").ok(), expected, "{rows}");
+    }
+}
+
+#[test]
+fn without_a_node_file_the_server_gives_the_hosts_of_a_running_job() {
+    let site = |state: &str| {
+        let job = format!("Job Id: 4\n    job_state = {state}\n    exec_host = b/0-3,8+a/2+a/3\n");
+        Scripted::with(JOB).answering("qstat", 0, &job, "")
+    };
+    assert_eq!(hosts(&site("R")), [("b".into(), Some(5)), ("a".into(), Some(2))]);
+    assert_eq!(Pbs.default_starter(&site("R")), "ssh");
+    assert!(Pbs.allocation(&site("C")).unwrap_err().0.contains("first node of job 4.head"));
+}
+
+#[test]
+fn a_request_is_compared_with_whole_hosts() {
+    let vnode = |name: &str| {
+        let has = format!(r#"{{"host":"{}","ncpus":4,"mem":"1048576kb"}}"#, &name[..1]);
+        format!("\"{name}\":{{\n\"comment\":\"a \"b\" c\",\n\"resources_available\":{has}\n}}")
+    };
+    let nodes = format!("{{\n\"nodes\":{{\n{}\n}}\n}}", ["a0", "a1", "b"].map(vnode).join(",\n"));
+    let site = Scripted::default().answering("pbsnodes", 0, &nodes, "");
+    let explain = |nodes, mib| {
+        let shape = Shape { nodes: Some(nodes), mem: Some(Size::mib(mib)), ..Shape::default() };
+        Pbs.explain_refusal(&site, &Request { shape, ..Request::default() })
+    };
+    assert_eq!(explain(2, 2048), None);
+    assert_eq!(explain(3, 1).unwrap(), "this needs 3 nodes, but the cluster has 2");
+    assert!(explain(1, 3072).unwrap().ends_with("has at most 2 GiB"));
 }

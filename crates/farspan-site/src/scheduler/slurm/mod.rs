@@ -101,6 +101,10 @@ impl Scheduler for Slurm {
         configured.then(|| format!("{} is installed and configured", sbatch.display()))
     }
 
+    fn version(&self, site: &dyn Surroundings) -> Option<String> {
+        output::version(&site.ask(&query(site, "sinfo").arg("--version")).ok()?.stdout)
+    }
+
     fn current_job(&self, site: &dyn Surroundings) -> Option<CurrentJob> {
         let id = site.var("SLURM_JOB_ID").or_else(|| site.var("SLURM_JOBID"))?;
         let index = site.var("SLURM_ARRAY_TASK_ID").and_then(|index| index.parse().ok());
@@ -115,9 +119,14 @@ impl Scheduler for Slurm {
         let job = self.current_job(site).map(|job| job.id);
         let id = job.clone().unwrap_or_default();
         if let Some(parts) = site.var("SLURM_HET_SIZE").or_else(|| site.var("SLURM_PACK_SIZE")) {
+            let part = |part: u32| {
+                let var = |name| site.var(&format!("SLURM_JOB_{name}_HET_GROUP_{part}"));
+                Some(format!(", {} on {}", var("ID")?, var("NODELIST")?))
+            };
             return Err(Error(format!(
-                "job {id} is a heterogeneous job of {parts} components, which Farspan does not run in; \
-                 ask for one ordinary job, and join several programs with ':'"
+                "job {id} is a heterogeneous job of {parts} components{}; Farspan does not run in one, \
+                 so ask for one ordinary job, and join several programs with ':'",
+                (0..).map_while(part).collect::<String>()
             )));
         }
         let bad = |name: &str, error| Error(format!("{name}: {error}"));
@@ -287,11 +296,21 @@ impl Scheduler for Slurm {
     }
 
     fn state(&self, site: &dyn Surroundings, id: &str) -> Result<JobState> {
-        let (squeue, id) = about(site, "squeue", id);
-        let squeue = squeue
-            .args(["--noheader", "--states=all", "--format=%T|%S|%r"])
-            .option("jobs", Some(id));
-        output::job_state(site.ask(&squeue)?)
+        let ((squeue, _), (sacct, id)) = (about(site, "squeue", id), about(site, "sacct", id));
+        let ask = |command: Command| site.ask(&command.arg("--noheader").option("jobs", Some(&id)));
+        let known = output::job_state(ask(squeue.args(["--states=all", "--format=%T|%S|%r"]))?);
+        if known.as_ref().is_ok_and(|state| *state != JobState::Forgotten) {
+            return known;
+        }
+        // The accounts lag behind the controller, and can show a job as running for ever. So they
+        // may tell how a forgotten job ended, or that one lives while the controller is silent.
+        let accounts = ask(sacct.args(["--parsable2", "--format=JobID,State,ExitCode"]));
+        let accounts = accounts.and_then(|reply| reply.output_of("sacct")).unwrap_or_default();
+        match (known, output::accounted_state(&accounts, &id)) {
+            (Ok(_), state @ JobState::Ended { .. })
+            | (Err(_), state @ (JobState::Running | JobState::Queued { .. })) => Ok(state),
+            (known, _) => known,
+        }
     }
 
     fn cancel(&self, site: &dyn Surroundings, id: &str) -> Result<()> {
@@ -306,8 +325,8 @@ impl Scheduler for Slurm {
             .map(drop)
     }
 
-    fn requeue(&self, site: &dyn Surroundings, id: &str) -> Result<()> {
-        let (scontrol, id) = about(site, "scontrol", id);
-        site.ask(&scontrol.args(["requeue", &id]))?.output_of("scontrol").map(drop)
+    fn requeue(&self, site: &dyn Surroundings, id: &str, _: &Submission) -> Result<String> {
+        let (scontrol, number) = about(site, "scontrol", id);
+        site.ask(&scontrol.args(["requeue", &number]))?.output_of("scontrol").map(|_| id.into())
     }
 }

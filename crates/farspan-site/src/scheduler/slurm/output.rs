@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use farspan_plan::{Allocation, Request, Size, counted, hostlist, time};
+use farspan_plan::{Allocation, Request, Size, hostlist, time};
 
-use crate::scheduler::{Ending, JobState};
-use crate::{Error, Reply, Result};
+use crate::scheduler::{Ending, JobState, capacity};
+use crate::{Array, Error, Reply, Result};
 
 fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
@@ -40,8 +40,14 @@ pub fn read_job(text: &str, allocation: &mut Allocation) {
             memory.extend(hosts.into_iter().map(|host| (host, (mib > 0).then(|| Size::mib(mib)))));
         }
     }
+    // Without the lines for each node, there is still what the job asked for.
+    let asked =
+        |key| find("MinCPUsNode=", key)?.parse::<Size>().ok().filter(|&size| size > Size(0));
+    let (per_node, per_cpu) = (asked("MinMemoryNode="), asked("MinMemoryCPU="));
     for node in &mut allocation.nodes {
-        node.memory = memory.get(&node.name).copied().unwrap_or(node.memory);
+        let asked =
+            per_node.or(per_cpu.zip(node.cpus).map(|(each, cpus)| each.share(cpus.into(), 1)));
+        node.memory = memory.get(&node.name).copied().unwrap_or(asked.or(node.memory));
     }
 }
 
@@ -53,6 +59,14 @@ pub fn read_real_memory(text: &str, allocation: &mut Allocation) {
         node.configured_memory =
             memory.get(node.name.as_str()).and_then(|mib| mib.parse().ok()).map(Size::mib);
     }
+}
+
+/// Reads `sinfo --version`. A vendor may add to the release, as in `22.05.7-Atos.1.1`.
+pub fn version(stdout: &str) -> Option<String> {
+    let release = stdout.lines().find_map(|line| line.strip_prefix("slurm"))?.split(' ').nth(1)?;
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
+    let too_old = (numbers.next()??, numbers.next()??) < (20, 11);
+    Some(format!("Slurm {release}{}", if too_old { "; Farspan needs 20.11 or later" } else { "" }))
 }
 
 pub fn pending_id(said: &str) -> Option<String> {
@@ -86,7 +100,7 @@ pub fn submitted_id(stdout: &str) -> Option<String> {
     })
 }
 
-/// Reads `squeue --format=%T|%S|%r`. An array has a line per element, and is as alive as any of them.
+/// Reads `squeue --format=%T|%S|%r`, in which an array has a line per element.
 pub fn job_state(reply: Reply) -> Result<JobState> {
     if reply.status != 0 && reply.stderr.contains("Invalid job id") {
         return Ok(JobState::Forgotten);
@@ -94,19 +108,51 @@ pub fn job_state(reply: Reply) -> Result<JobState> {
     let stdout = reply.output_of("squeue")?;
     let lines =
         stdout.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("CLUSTER:"));
-    let states: Vec<JobState> = lines.map(line_state).collect::<Result<_>>()?;
-    let liveliest = states.into_iter().min_by_key(|state| match state {
-        JobState::Running => 0,
-        JobState::Queued { .. } => 1,
-        _ => 2,
-    });
-    Ok(liveliest.unwrap_or(JobState::Forgotten))
+    let state = |line: &str| match line.trim().splitn(3, '|').collect::<Vec<_>>()[..] {
+        [state, start, reason] => Ok(meaning(state, start, reason)),
+        _ => Err(Error(format!("squeue printed {line:?}, which is not a job's state"))),
+    };
+    lines.map(state).collect::<Result<_>>().map(JobState::liveliest)
 }
 
-fn line_state(line: &str) -> Result<JobState> {
-    let [state, start, reason] = line.trim().splitn(3, '|').collect::<Vec<_>>()[..] else {
-        return Err(Error(format!("squeue printed {line:?}, which is not a job's state")));
+/// Whether sacct's `found` is the job or array element `id`. It lists waiting elements together,
+/// as `7_[2-4%25]`.
+fn covers(found: &str, id: &str) -> bool {
+    let (array, elements) = found.split_once('_').unwrap_or((found, ""));
+    let among = |index: &str| {
+        let waiting: Array = elements.strip_prefix('[')?.strip_suffix(']')?.parse().ok()?;
+        let index: u32 = index.parse().ok()?;
+        Some(waiting.indices().any(|waits| waits == index))
     };
+    match id.split_once('_') {
+        _ if found == id => true,
+        Some((whole, index)) => whole == array && among(index) == Some(true),
+        None => id == array && !elements.contains('.'),
+    }
+}
+
+/// Reads `sacct --parsable2 --format=JobID,State,ExitCode`, in which steps follow their job.
+pub fn accounted_state(stdout: &str, id: &str) -> JobState {
+    let rows = stdout.lines().filter_map(|line| {
+        let mut cells = line.trim().split('|');
+        // A state may go on, as in "CANCELLED by 1000".
+        Some((cells.next()?, cells.next()?.split(' ').next()?, cells.next().unwrap_or("0:0")))
+    });
+    let is_step = |found: &str| found.strip_prefix(id).is_some_and(|rest| rest.starts_with('.'));
+    let starved =
+        rows.clone().find(|&(found, state, _)| is_step(found) && state == "OUT_OF_MEMORY");
+    let state = |(_, state, code): (&str, &str, &str)| match (state, starved, code.split_once(':'))
+    {
+        ("FAILED", Some((step, ..)), _) => meaning("OUT_OF_MEMORY", "", &format!("step {step}")),
+        ("FAILED", _, Some((status, "0"))) => meaning(state, "", &format!("exit status {status}")),
+        ("FAILED", _, Some((_, signal))) => meaning(state, "", &format!("signal {signal}")),
+        ("PENDING", ..) => meaning(state, "", "queued"),
+        _ => meaning(state, "", "None"),
+    };
+    JobState::liveliest(rows.filter(|(found, ..)| covers(found, id)).map(state).collect())
+}
+
+fn meaning(state: &str, start: &str, reason: &str) -> JobState {
     let ending = match state {
         "PENDING" | "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" | "RESV_DEL_HOLD"
         | "SPECIAL_EXIT" | "CONFIGURING" => {
@@ -117,11 +163,11 @@ fn line_state(line: &str) -> Result<JobState> {
                 "BadConstraints",
                 "MaxMemPerLimit",
             ];
-            return Ok(JobState::Queued {
+            return JobState::Queued {
                 hopeless: never.contains(&reason) || reason.contains("PerJob"),
                 reason: if state == "CONFIGURING" { "nodes are booting" } else { reason }.into(),
                 start: Some(start.to_string()).filter(|start| start.starts_with(char::is_numeric)),
-            });
+            };
         }
         "TIMEOUT" | "DEADLINE" => Ending::TimeLimit,
         "COMPLETING" if reason == "TimeLimit" => Ending::TimeLimit,
@@ -130,10 +176,10 @@ fn line_state(line: &str) -> Result<JobState> {
         "NODE_FAIL" | "BOOT_FAIL" => Ending::Broken,
         "COMPLETED" | "FAILED" => Ending::Finished,
         // A completing job may be on its way back to the queue.
-        _ => return Ok(JobState::Running),
+        _ => return JobState::Running,
     };
     let words = if reason == "None" { state.into() } else { format!("{state} ({reason})") };
-    Ok(JobState::Ended { ending, words })
+    JobState::Ended { ending, words }
 }
 
 /// Compares a request with `sinfo --Node --format='%P %c %m'`.
@@ -144,32 +190,8 @@ pub fn shortfall(sinfo: &str, request: &Request) -> Option<String> {
         };
         let name = partition.trim_end_matches('*');
         let wanted = request.partition.as_ref().map_or(name != partition, |wanted| wanted == name);
-        wanted.then_some((
-            name.to_string(),
-            cpus.parse::<u64>().ok()?,
-            Size::mib(mib.parse().ok()?),
-        ))
+        wanted.then_some((name.to_string(), (cpus.parse().ok()?, Size::mib(mib.parse().ok()?))))
     };
-    let nodes: Vec<_> = sinfo.lines().filter_map(node).collect();
-    let partition = &nodes.first()?.0;
-    let (most_cpus, most_memory) =
-        (nodes.iter().map(|node| node.1).max()?, nodes.iter().map(|node| node.2).max()?);
-    let all_cpus: u64 = nodes.iter().map(|node| node.1).sum();
-
-    let shape = &request.shape;
-    let each = u64::from(shape.cpus_per_rank.unwrap_or(1));
-    let cpus = each * u64::from(shape.busiest_node().unwrap_or(1));
-    let total = each * u64::from(shape.ranks.unwrap_or(1));
-    let memory =
-        shape.mem.or(shape.mem_per_cpu.map(|each| each.share(cpus, 1))).unwrap_or_default();
-    let (needs, has) = match shape.node_count().unwrap_or(1) as usize {
-        count if count > nodes.len() => (counted(count, "node"), nodes.len().to_string()),
-        _ if cpus > most_cpus => (format!("{cpus} CPUs on a node"), format!("at most {most_cpus}")),
-        _ if total > all_cpus => (format!("{total} CPUs"), all_cpus.to_string()),
-        _ if memory > most_memory => {
-            (format!("{memory} on a node"), format!("at most {most_memory}"))
-        }
-        _ => return None,
-    };
-    Some(format!("this needs {needs}, but partition {partition} has {has}"))
+    let (partitions, nodes): (Vec<_>, Vec<_>) = sinfo.lines().filter_map(node).unzip();
+    capacity::shortfall(&format!("partition {}", partitions.first()?), &nodes, request)
 }

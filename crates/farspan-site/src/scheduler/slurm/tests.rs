@@ -140,3 +140,38 @@ fn damaged_output_never_panics() {
         assert!(output::submitted_id(&text).is_none_or(|id| text.contains(&id)));
     }
 }
+
+#[test]
+fn the_accounts_say_only_what_the_controller_cannot() {
+    let accounts = "70|RUNNING|0:0\n7|FAILED|1:0\n7.ext+|COMPLETED|0:0\n70.0|OUT_OF_MEMORY|0:125\n\
+        8|CANCELLED by 1000|0:0\n9|FAILED|0:9\n9.1|OUT_OF_MEMORY|0:125\n\
+        5_0|TIMEOUT|0:0\n5_0.batch|CANCELLED|0:15\n5_[2-4%25]|PENDING|0:0\n";
+    let state = |squeue, id| {
+        let site = Scripted::default().answering("squeue", 1, "", squeue);
+        Slurm.state(&site.answering("sacct", 0, accounts, ""), id).ok()
+    };
+    let ended = |ending, words: &str| Some(JobState::Ended { ending, words: words.into() });
+    let queued = Some(JobState::Queued { reason: "queued".into(), start: None, hopeless: false });
+    let (forgotten, silent) = ("Invalid job id specified", "Unable to contact slurm controller");
+    for (squeue, id, expected) in [
+        (forgotten, "7", ended(Ending::Finished, "FAILED (exit status 1)")),
+        (forgotten, "8", ended(Ending::Cancelled, "CANCELLED")),
+        (forgotten, "9", ended(Ending::OutOfMemory, "OUT_OF_MEMORY (step 9.1)")),
+        (forgotten, "5_0", ended(Ending::TimeLimit, "TIMEOUT")),
+        (forgotten, "70", Some(JobState::Forgotten)),
+        (silent, "70", Some(JobState::Running)),
+        (silent, "5", queued.clone()),
+        (silent, "5_3", queued),
+        (silent, "5_1", None),
+        (silent, "8", None),
+    ] {
+        assert_eq!(state(squeue, id), expected, "{id} after {squeue}");
+    }
+}
+
+#[test]
+fn a_release_is_read_past_its_vendors_additions() {
+    assert_eq!(output::version("slurm 23.02.1-Vendor.2\n").unwrap(), "Slurm 23.02.1-Vendor.2");
+    assert!(output::version("slurm-wlm 19.05.5\n").unwrap().ends_with("needs 20.11 or later"));
+    assert_eq!(output::version("slurm is down\n"), None);
+}
