@@ -1,6 +1,7 @@
 """OpenPBS as it was seen to behave; Torque and Cray PALS as they are documented."""
 
 import json
+import os
 import re
 import signal
 import time
@@ -155,6 +156,10 @@ class Pbs(Site):
     def launch(self, job: Job) -> Task:
         env = self.variables(job)
         self.keep(Path(env["PBS_NODEFILE"]).name, "\n".join(self.lines(job)) + "\n")
+        scratch = self.directory / f"pbs.{env['PBS_JOBID']}"
+        scratch.mkdir(mode=0o700)
+        os.chown(scratch, USER.pw_uid, USER.pw_gid)
+        env["TMPDIR"] = str(scratch)
         argv = ["/bin/sh", str(job.script)]
         return job.spawn(job.hosts()[0], argv, env, USER.pw_dir, [job.log])
 

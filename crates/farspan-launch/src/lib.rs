@@ -21,6 +21,7 @@ mod pool;
 mod preview;
 mod protocol;
 pub mod record;
+mod refine;
 mod server;
 pub mod settings;
 pub mod signal;

@@ -168,3 +168,13 @@ fn cpus_for_each_rank_do_not_multiply_the_ranks() {
         assert_eq!(site.sh("farspan run -c3 printenv FARSPAN_CPUS").succeed(), "3\n");
     });
 }
+
+#[test]
+fn launches_in_quick_succession_ask_pbs_once() {
+    on(&[PBS], |site| {
+        let run = "farspan run -N1 printenv FARSPAN_CPUS";
+        let (fresh, stale) = ("touch $TMPDIR/.farspan*", "touch -d '-1 min' $TMPDIR/.farspan*");
+        assert_eq!(site.in_own_job(&[run, fresh, run, stale, run].join(";")), "4\n4\n4\n");
+        assert_eq!(site.calls("qstat").len(), 2);
+    });
+}

@@ -171,7 +171,7 @@ impl Server {
         std::thread::scope(|scope| {
             if let Some(scheduler) = site.scheduler {
                 let (here, allocation) = (site.here.hurried(), &mut allocation);
-                scope.spawn(move || scheduler.refine(&here, allocation));
+                scope.spawn(move || crate::refine::refine(scheduler, &here, allocation));
             }
             self.start_agents()
         })?;

@@ -7,7 +7,7 @@ pub(crate) mod slots;
 mod slurm;
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use farspan_plan::{Allocation, Request};
 
@@ -151,6 +151,12 @@ pub trait Scheduler: Sync {
     /// Corrects an allocation's memory, tasks and time by asking the scheduler. This runs while
     /// the agents start, so it must not change the nodes. A failed query changes nothing.
     fn refine(&self, _site: &dyn Surroundings, _allocation: &mut Allocation) {}
+
+    /// A private file that lasts as long as the job, in which to keep what [`refine`](Self::refine)
+    /// found, if the scheduler slows down those who ask often.
+    fn notebook(&self, _site: &dyn Surroundings) -> Option<PathBuf> {
+        None
+    }
 
     /// The starter to use inside a job, by a name that [`crate::starter::named`] takes.
     fn default_starter(&self, site: &dyn Surroundings) -> String;

@@ -186,6 +186,12 @@ impl Scheduler for Pbs {
         }
     }
 
+    fn notebook(&self, site: &dyn Surroundings) -> Option<PathBuf> {
+        // qstat sleeps for 200 ms if its user has run it in the last few seconds.
+        let (id, directory) = (site.var("PBS_JOBID")?, site.var("TMPDIR")?);
+        directory.ends_with(&id).then(|| Path::new(&directory).join(".farspan-allocation"))
+    }
+
     fn default_starter(&self, site: &dyn Surroundings) -> String {
         // On a Cray, only PALS gives processes their access to the network.
         let is_pals = |path: PathBuf| path.iter().any(|part| part == Path::new("pals"));
