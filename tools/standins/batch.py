@@ -83,7 +83,7 @@ def place(chunks: Sequence[Chunk], scatter: bool) -> bool:
     return True
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """A job, or one element of an array."""
 

@@ -128,7 +128,7 @@ class Lsf(Site):
         return job.spawn(self.slots(job)[0], argv, self.variables(job), job.cwd, [job.log])
 
     def bjobs(self, call: Call) -> None:
-        options, (name,) = parse(call.args, "-o", "-noheader")
+        options, (name,) = parse(call.args, "-o", "-noheader -w")
         if self.has("unwell"):
             raise Refusal("LSF is down. Please wait ...")
         if not self.named(name):

@@ -90,7 +90,9 @@ class Pbs(Site):
     def qalter(self, call: Call) -> None:
         options, (name,) = parse(call.args, "-W", "")
         after = self.awaited("qalter", last(options, "-W").removeprefix("depend="))
-        self.named("qalter", name)[0].after = after
+        job = self.named("qalter", name)[0]
+        # OpenPBS does not tell the jobs that were waited for, so their failure still deletes it.
+        job.after = after + [link for link in job.after if link[0] and link not in after]
 
     def qsub(self, call: Call) -> None:
         script = call.read()

@@ -82,7 +82,14 @@ pub fn submit(args: SubmitArgs, invocation: &Invocation) -> Done {
             args.max_requeues
         ));
         match batch.requeue() {
-            Ok(Some(id)) => say(&format!("the scheduler now knows job {} as {id}", batch.id)),
+            Ok(Some(id)) => {
+                say(&format!("the scheduler now knows job {} as {id}", batch.id));
+                // PBS deletes what has ever waited for a job that fails. What waits for an array
+                // cannot be moved to one element's successor, and is better deleted than started.
+                if std::env::var_os("FARSPAN_ARRAY_INDEX").is_none() {
+                    return Ok(());
+                }
+            }
             Ok(None) => {}
             Err(error) => say(&error.message),
         }

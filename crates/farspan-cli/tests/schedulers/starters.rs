@@ -84,6 +84,10 @@ fn the_stand_in_refuses_what_summit_refused() {
 fn mpi_programs_get_the_starters_own_wire_up() {
     let program = r#"#include <mpi.h>
         #include <stdio.h>
+        #ifdef MPICH
+        /* MPI_Finalize can hang in this function of UCX, under any launcher. */
+        void *ucp_disconnect_nb(void *endpoint) { return NULL; }
+        #endif
         int main(void) {
             int rank, sum;
             MPI_Init(0, 0);

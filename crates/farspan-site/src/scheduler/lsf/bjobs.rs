@@ -28,12 +28,12 @@ pub fn rows(site: &dyn Surroundings, fields: &str, id: &str) -> Result<Vec<Row>>
     let fields = format!("jobid stat exit_reason {fields}");
     let format = format!("{fields} delimiter='|'");
     let mut reply = site.ask(&Command::new("bjobs").args(["-noheader", "-o", &format, id]))?;
-    let too_old = ["not a valid field", "illegal option", "invalid option"];
-    if too_old.iter().any(|sign| reply.words().to_ascii_lowercase().contains(sign)) {
+    let not_found = format!("Job <{id}> is not found");
+    if reply.status != 0 && !reply.stderr.contains(&not_found) {
         reply = site.ask(&Command::new("bjobs").args(["-w", id]).unset(["LSB_BJOBS_FORMAT"]))?;
     }
     let words = reply.words();
-    if words.contains(&format!("Job <{id}> is not found")) {
+    if words.contains(&not_found) {
         return Ok(Vec::new());
     }
     let stdout = reply.output_of("bjobs")?;
