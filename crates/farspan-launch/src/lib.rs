@@ -10,6 +10,8 @@ mod client;
 mod coordinator;
 mod environment;
 mod error;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 pub mod jobs;
 mod lane;
 mod linkage;

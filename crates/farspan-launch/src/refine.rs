@@ -21,7 +21,8 @@ pub(crate) fn refine(scheduler: &dyn Scheduler, here: &Here, allocation: &mut Al
     scheduler.refine(here, allocation);
     if *allocation != stated {
         // A note that is lost, or read while half written, only costs a query.
-        let _ = std::fs::write(path, serde_json::to_vec(&(stated, &allocation)).unwrap_or_default());
+        let _ =
+            std::fs::write(path, serde_json::to_vec(&(stated, &allocation)).unwrap_or_default());
     }
 }
 
