@@ -24,7 +24,8 @@ pub fn pmi(bytes: &[u8]) {
 pub fn records(bytes: &[u8]) {
     let [events, output] = parts(bytes);
     file("0.out", output);
-    let slot = Slot { name: "fuzzed".into(), directory: file("0.jsonl", events).with_file_name("") };
+    let slot =
+        Slot { name: "fuzzed".into(), directory: file("0.jsonl", events).with_file_name("") };
     for (steps, only) in [(Steps::All, None), (Steps::One(1), Some(1))] {
         let Ok(Some(attempt)) = Attempt::latest(&slot, steps) else { continue };
         for (start, end) in attempt.steps.values().map(|step| step.log).chain([(0, None)]) {
