@@ -1,6 +1,5 @@
 //! `farspan flow`: progress while a flow runs, and a table when it has ended.
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -164,8 +163,8 @@ fn run(flow: Flow, venue: Venue, policy: Policy, json: bool) -> Done {
     if tasks.iter().any(|task| task.kind != Kind::Service) {
         engine.seal();
     }
-    let live = std::io::stderr().is_terminal();
     let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr());
+    let live = !bar.is_hidden();
     bar.set_style(
         ProgressStyle::with_template("{msg}").unwrap_or_else(|_| ProgressStyle::default_bar()),
     );
@@ -174,7 +173,7 @@ fn run(flow: Flow, venue: Venue, policy: Policy, json: bool) -> Done {
         let lines: Vec<String> =
             engine.events().iter().filter_map(|event| line(event, live)).collect();
         if !lines.is_empty() {
-            bar.suspend(|| say(&lines.join("\nfarspan: ")));
+            bar.suspend(|| lines.iter().for_each(|line| say(line)));
         }
         if let Some(outcome) = outcome {
             break outcome;
@@ -195,7 +194,7 @@ fn run(flow: Flow, venue: Venue, policy: Policy, json: bool) -> Done {
         )),
     };
     if !outcome.message.is_empty() {
-        say(&outcome.message);
+        words::complain(&outcome.message);
         if tallies.iter().any(|tally| tally.succeeded + tally.skipped > 0) {
             say("--resume runs only what has not finished");
         }

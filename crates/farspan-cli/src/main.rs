@@ -5,7 +5,9 @@ mod doctor;
 mod each;
 mod env;
 mod flow;
+mod habits;
 mod jobs;
+mod manual;
 mod nodes;
 mod pool;
 mod preview;
@@ -67,22 +69,25 @@ enum Command {
     /// Print exports that make Chapel's, GASNet's and MPI's own launchers behave in this job
     Env(env::EnvArgs),
     Nodes(Box<nodes::NodesArgs>),
-    #[command(hide = true)]
+    /// Print a script that lets a shell complete farspan's commands and flags
+    Completions(manual::CompletionsArgs),
+    /// Write a man page for each command
+    Man(manual::ManArgs),
+}
+
+/// Commands with a parser of their own. Building that of every command would be a tenth of a short
+/// step, and those that only Farspan runs are kept out of help and completions.
+#[derive(Parser)]
+#[command(args_override_self = true)]
+enum Quick {
+    Run(Box<run::RunArgs>),
     RankBench(builtin::BenchArgs),
-    #[command(hide = true)]
     Lend,
-    #[command(hide = true)]
     Batch {
         directory: PathBuf,
         #[arg(long)]
         entered: bool,
     },
-}
-
-#[derive(Parser)]
-#[command(args_override_self = true)]
-enum Quick {
-    Run(Box<run::RunArgs>),
 }
 
 /// How this process was asked to do what it is doing.
@@ -119,18 +124,35 @@ fn main() -> ExitCode {
 
 fn dispatch(invocation: Invocation) -> ExitCode {
     let words = || std::iter::once("farspan".into()).chain(invocation.arguments.clone());
-    // Building the parser of every command would be a tenth of a short step.
-    let quick = invocation
-        .arguments
-        .first()
-        .filter(|word| *word == "run")
-        .and_then(|_| Quick::try_parse_from(words()).ok());
-    let quick = quick.map(|Quick::Run(args)| Command::Run(args));
-    words::conclude(match quick.unwrap_or_else(|| Cli::parse_from(words()).command) {
-        Command::Run(args) => run::run(*args, &invocation),
-        Command::Submit(args) => submit::submit(*args, &invocation),
+    let is_quick =
+        |word: &OsString| ["run", "rank-bench", "lend", "batch"].iter().any(|quick| word == quick);
+    let quick = invocation.arguments.first().filter(|word| is_quick(word));
+    words::conclude(match quick.and_then(|_| Quick::try_parse_from(words()).ok()) {
+        None => match Cli::try_parse_from(words()) {
+            Ok(cli) => return carry_out(cli.command, &invocation),
+            Err(error) => habits::explain(error, &invocation.arguments).exit(),
+        },
+        Some(Quick::Run(args)) => run::run(*args, &invocation),
+        Some(Quick::RankBench(args)) => return builtin::bench(&args),
+        Some(Quick::Lend) => submit::lend(&invocation),
+        Some(Quick::Batch { directory, entered }) => match submit::enter(&directory, entered) {
+            Ok(batch) => {
+                return dispatch(Invocation {
+                    arguments: batch.arguments.clone(),
+                    batch: Some(batch),
+                });
+            }
+            Err(error) => Err(error.into()),
+        },
+    })
+}
+
+fn carry_out(command: Command, invocation: &Invocation) -> ExitCode {
+    words::conclude(match command {
+        Command::Run(args) => run::run(*args, invocation),
+        Command::Submit(args) => submit::submit(*args, invocation),
         Command::Pool(args) => pool::pool(*args),
-        Command::Flow(args) => flow::flow(*args, &invocation),
+        Command::Flow(args) => flow::flow(*args, invocation),
         Command::Status(args) => jobs::status(&args),
         Command::Wait(args) => jobs::wait(&args),
         Command::Logs(args) => jobs::logs(&args),
@@ -141,16 +163,7 @@ fn dispatch(invocation: Invocation) -> ExitCode {
         Command::Doctor(args) => doctor::doctor(&args),
         Command::Env(args) => env::env(&args),
         Command::Nodes(args) => return nodes::run(*args),
-        Command::RankBench(args) => return builtin::bench(&args),
-        Command::Lend => submit::lend(&invocation),
-        Command::Batch { directory, entered } => match submit::enter(&directory, entered) {
-            Ok(batch) => {
-                return dispatch(Invocation {
-                    arguments: batch.arguments.clone(),
-                    batch: Some(batch),
-                });
-            }
-            Err(error) => Err(error.into()),
-        },
+        Command::Completions(args) => manual::completions(&args),
+        Command::Man(args) => manual::man(&args),
     })
 }

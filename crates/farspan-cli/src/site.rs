@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use farspan_launch::{Error, PoolOptions, Purpose, Result, Settings, Site};
+use farspan_launch::{Context, Error, PoolOptions, Purpose, Result, Settings, Site};
 use farspan_plan::{Grant, Request, hostfile, time};
 
 use crate::request::ResourceArgs;
@@ -74,7 +74,8 @@ impl SiteArgs {
         }
         let Some(path) = &self.hostfile else { return Ok(Vec::new()) };
         let text = std::fs::read_to_string(path)
-            .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
+            .cannot(|| format!("read {}", path.display()))
+            .map_err(Error::usage)?;
         hostfile::parse(&text).map_err(|(line, error)| {
             Error::usage(format!("{}, line {line}: {error}", path.display()))
         })

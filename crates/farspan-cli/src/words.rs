@@ -3,21 +3,36 @@
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
+use anstream::{AutoStream, ColorChoice};
+use clap::builder::styling::{AnsiColor, Style};
 use farspan_launch::signal::SIGPIPE;
 use farspan_launch::{Context, Outcome};
 
 use crate::Done;
 
 /// Writes one message, in one piece. With standard error gone there is nobody to tell.
+fn say_in(style: Style, text: &str) {
+    let mut stderr = std::io::stderr();
+    let plain = AutoStream::choice(&stderr) == ColorChoice::Never;
+    let style = if plain { Style::new() } else { style };
+    let _ = stderr.write_all(format!("{style}farspan:{style:#} {text}\n").as_bytes());
+}
+
+/// Makes a remark, which on a terminal stands out from the program's output.
 pub fn say(text: &str) {
-    let _ = std::io::stderr().write_all(format!("farspan: {text}\n").as_bytes());
+    say_in(Style::new().bold(), text);
+}
+
+/// Says what went wrong.
+pub fn complain(text: &str) {
+    say_in(AnsiColor::Red.on_default().bold(), text);
 }
 
 /// Explains a failure, and gives the exit status.
 pub fn conclude(done: Done) -> ExitCode {
     let Err(outcome) = done else { return ExitCode::SUCCESS };
     if !outcome.message.is_empty() {
-        say(&outcome.message);
+        complain(&outcome.message);
     }
     outcome.status.into()
 }

@@ -107,7 +107,7 @@ pub(crate) fn job_script(
 impl Job {
     fn scheduler(site: &Site) -> Result<&'static dyn Scheduler> {
         site.scheduler.ok_or(Error::usage(format!(
-            "there is no queue to submit to ({}); use `farspan run`, or `farspan pool`",
+            "there is no queue to submit to (the scheduler is local: {}); use `farspan run`, or `farspan pool`",
             site.reason
         )))
     }

@@ -1,5 +1,7 @@
 //! Keeps account of which CPUs, GPUs and memory of a set of nodes are in use.
 
+use std::collections::HashSet;
+
 use crate::place::Placer;
 use crate::{Node, Plan, Shape, Sharing, Unfit};
 
@@ -32,7 +34,9 @@ impl Ledger {
         sharing: Sharing,
         hosts: &[String],
     ) -> Result<Plan, Unfit> {
-        if let Some(stranger) = hosts.iter().find(|host| self.position(host).is_none()) {
+        let named = self.all.iter().filter(|_| !hosts.is_empty());
+        let ours: HashSet<&String> = named.map(|node| &node.name).collect();
+        if let Some(stranger) = hosts.iter().find(|host| !ours.contains(host)) {
             let ours = crate::hostlist::compress(self.all.iter().map(|node| &node.name));
             return Err(Unfit(format!("{stranger} is not among the job's nodes, {ours}")));
         }
@@ -68,14 +72,10 @@ impl Ledger {
 
     /// Places nothing more on `host`.
     pub fn lose(&mut self, host: &str) {
-        if let Some(index) = self.position(host) {
+        if let Some(index) = self.all.iter().position(|node| node.name == host) {
             self.lost[index] = true;
             self.tasks = None;
         }
-    }
-
-    fn position(&self, host: &str) -> Option<usize> {
-        self.all.iter().position(|node| node.name == host)
     }
 
     fn place(
@@ -85,6 +85,7 @@ impl Ledger {
         hosts: &[String],
         free: &[Node],
     ) -> Result<Plan, Unfit> {
+        let hosts: HashSet<&String> = hosts.iter().collect();
         let wanted = |index: usize| hosts.is_empty() || hosts.contains(&self.all[index].name);
         let eligible: Vec<usize> =
             (0..self.all.len()).filter(|&index| !self.lost[index] && wanted(index)).collect();

@@ -1,6 +1,7 @@
 //! Support for Farspan's tests: a real Slurm cluster and commands with deadlines.
 
 mod cluster;
+pub mod manual;
 mod process;
 
 use std::path::{Path, PathBuf};

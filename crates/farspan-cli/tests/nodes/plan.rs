@@ -230,3 +230,20 @@ fn nodes_of_unknown_size_keep_the_margins_that_they_have() {
         &["RealMemory=4000", "percent=70", "AllowedRAMSpace=80"],
     );
 }
+
+#[test]
+fn the_manuals_examples_run() {
+    let site = Site::new();
+    let types = crate::support::ec2_catalog().replace("t3.small", "r6i.4xlarge");
+    site.write("types.json", types)
+        .write("jobs.txt", "1 0 0 60 1 -1 -1 1 60 -1 1 1 1 1 1 1 -1 -1\n");
+    for name in ["cluster.yaml", "old.yaml", "new.yaml"] {
+        site.write(name, crate::parallelcluster::PLAIN);
+    }
+    let page = farspan_testkit::manual::page("docs/nodes.md");
+    let lines = page.blocks("sh")[0].lines().filter_map(|line| line.strip_prefix("farspan nodes "));
+    let statuses: Vec<i32> =
+        lines.map(|line| site.nodes(line.split('#').next().unwrap()).status).collect();
+    // That file has serious faults until the plan is written.
+    assert_eq!(statuses, [1, 0, 0, 0, 0]);
+}

@@ -151,54 +151,48 @@ fn an_unknown_type_suggests_the_nearest() {
     site.nodes("check cluster.yaml").expect(2).says(&["cluster.yaml:9", "--catalog"]);
 }
 
+#[track_caller]
+fn refused(name: &str, contents: &str, message: &str) {
+    let replay = format!("replay trace slurm.conf cluster.yaml {FACTS}");
+    full_site().write(name, contents).nodes(&replay).expect(2).says(&[message]);
+}
+
 #[test]
-fn a_bad_file_is_named_with_its_line_and_cause() {
+fn a_bad_slurm_conf_is_named_with_its_line_and_cause() {
+    for (good, bad, message) in [
+        ("=7782", "=8G", "4: RealMemory=8G is not a whole number"),
+        ("CPUs=16", "CPUs 16", "5: expected Key=Value"),
+        ("big-[1-2]", "small-4", "5: node small-4 is already defined at slurm.conf:4"),
+        ("[1-2]", "[1-9999999999]", "5: NodeName"),
+        ("ALL", "smal-1", "6: no node or NodeSet is called smal-1; the nearest is small-1"),
+        ("3891\n", "3891\nInclude gone.conf", "7: cannot read gone.conf"),
+        (SLURM_CONF, "", "1: no NodeName line"),
+    ] {
+        refused("slurm.conf", &SLURM_CONF.replace(good, bad), &format!("slurm.conf:{message}"));
+    }
+    refused(
+        "cgroup.conf",
+        "\nAllowedRAMSpace=90%",
+        "cgroup.conf:2: AllowedRAMSpace=90% is not a percentage",
+    );
+}
+
+#[test]
+fn bad_yaml_is_named_with_its_line_and_cause() {
     let aliases: String =
         (1..30).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1)).collect();
+    for (good, bad, message) in [
+        ("MaxCount: 4", "MaxCount: four", "cluster.yaml:11: MaxCount must be a whole number"),
+        ("  MinCount", "MinCount", "cluster.yaml:10: not valid YAML"),
+        (PLAIN, &format!("a0: &a0 x\n{aliases}"), "more than 1000000 values"),
+    ] {
+        refused("cluster.yaml", &PLAIN.replace(good, bad), message);
+    }
+}
+
+#[test]
+fn a_bad_table_is_named_with_its_line_and_cause() {
     let cases = [
-        (
-            "slurm.conf",
-            SLURM_CONF.replace("=7782", "=8G"),
-            "slurm.conf:4: RealMemory=8G is not a whole number",
-        ),
-        (
-            "slurm.conf",
-            SLURM_CONF.replace("CPUs=16", "CPUs 16"),
-            "slurm.conf:5: expected Key=Value",
-        ),
-        (
-            "slurm.conf",
-            SLURM_CONF.replace("big-[1-2]", "small-4"),
-            "slurm.conf:5: node small-4 is already defined at slurm.conf:4",
-        ),
-        ("slurm.conf", SLURM_CONF.replace("[1-2]", "[1-9999999999]"), "slurm.conf:5: NodeName"),
-        (
-            "slurm.conf",
-            SLURM_CONF.replace("ALL", "smal-1"),
-            "slurm.conf:6: no node or NodeSet is called smal-1; the nearest is small-1",
-        ),
-        (
-            "slurm.conf",
-            format!("{SLURM_CONF}Include gone.conf"),
-            "slurm.conf:7: cannot read gone.conf",
-        ),
-        ("slurm.conf", String::new(), "slurm.conf:1: no NodeName line"),
-        (
-            "cgroup.conf",
-            "\nAllowedRAMSpace=90%".into(),
-            "cgroup.conf:2: AllowedRAMSpace=90% is not a percentage",
-        ),
-        (
-            "cluster.yaml",
-            PLAIN.replace("MaxCount: 4", "MaxCount: four"),
-            "cluster.yaml:11: MaxCount must be a whole number",
-        ),
-        (
-            "cluster.yaml",
-            PLAIN.replace("  MinCount", "MinCount"),
-            "cluster.yaml:10: not valid YAML",
-        ),
-        ("cluster.yaml", format!("a0: &a0 x\n{aliases}"), "more than 1000000 values"),
         (
             "ec2.json",
             "INSTANCETYPES\tTrue\tm5.large\n".into(),
@@ -244,11 +238,7 @@ fn a_bad_file_is_named_with_its_line_and_cause() {
         ("trace", "\u{1f}\u{8b}\u{8}\0".into(), "trace is not text; unpack it"),
     ];
     for (name, contents, message) in cases {
-        full_site()
-            .write(name, contents)
-            .nodes(&format!("replay trace slurm.conf cluster.yaml {FACTS}"))
-            .expect(2)
-            .says(&[message]);
+        refused(name, &contents, message);
     }
 }
 
