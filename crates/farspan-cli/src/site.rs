@@ -1,6 +1,7 @@
 //! The flags that say where a job runs, and the pool that they lead to.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
@@ -8,6 +9,19 @@ use farspan_launch::{Context, Error, PoolOptions, Purpose, Result, Settings, Sit
 use farspan_plan::{Grant, Request, hostfile, time};
 
 use crate::request::ResourceArgs;
+
+const LARGEST_FILE: u64 = 64 << 20;
+
+/// The contents of a file that a flag names.
+pub fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    match read.cannot(|| format!("read {name}")).map_err(Error::usage)? as u64 {
+        ..=LARGEST_FILE => Ok(bytes),
+        _ => Err(Error::usage(format!("{name} is larger than the limit of 64 MiB"))),
+    }
+}
 
 /// A request, and where to take it.
 #[derive(Debug, Clone, Default, Args)]
@@ -73,10 +87,7 @@ impl SiteArgs {
                 .map_err(|(_, error)| Error::usage(format!("--hosts: {error}")));
         }
         let Some(path) = &self.hostfile else { return Ok(Vec::new()) };
-        let text = std::fs::read_to_string(path)
-            .cannot(|| format!("read {}", path.display()))
-            .map_err(Error::usage)?;
-        hostfile::parse(&text).map_err(|(line, error)| {
+        hostfile::parse(&String::from_utf8_lossy(&read_file(path)?)).map_err(|(line, error)| {
             Error::usage(format!("{}, line {line}: {error}", path.display()))
         })
     }

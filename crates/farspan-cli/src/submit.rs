@@ -150,8 +150,7 @@ fn script_words(args: &SubmitArgs) -> Vec<String> {
 
 /// Finds now what would otherwise be found after hours in the queue.
 fn read_script(path: &Path) -> Result<Vec<u8>> {
-    let bytes =
-        std::fs::read(path).cannot(|| format!("read {}", path.display())).map_err(Error::usage)?;
+    let bytes = crate::site::read_file(path)?;
     let script = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let first_line = script.split(|&byte| byte == b'\n').next().unwrap_or_default();
     let problem = match first_line {

@@ -10,6 +10,8 @@ use crate::task::Task;
 const AMPLE_CPUS: u32 = 4096;
 const AMPLE_GPUS: u32 = 64;
 const AMPLE_MEMORY: Size = Size(1 << 50);
+/// With more CPUs than this to sketch, sizes are checked only once the real nodes are there.
+const MOST_SKETCHED: u64 = 1 << 22;
 /// The most CPUs on a node that a flow asks for unbidden.
 const MOST_CPUS: u32 = 256;
 
@@ -79,7 +81,9 @@ fn expected(options: &PoolOptions, queued: bool) -> Result<Option<Vec<Node>>> {
             false => sketch(format!("node {number}"), cpus, gpus, memory),
         };
         let count = shape.node_count().unwrap_or(1);
-        return Ok(request.scheduler_args.is_empty().then(|| (1..=count).map(node).collect()));
+        let worthwhile = u64::from(count) * node(1).cpus.len() as u64 <= MOST_SKETCHED;
+        let certain = request.scheduler_args.is_empty();
+        return Ok((certain && worthwhile).then(|| (1..=count).map(node).collect()));
     }
     let here = is_this_machine(options)?
         .then(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32));
@@ -93,7 +97,16 @@ fn expected(options: &PoolOptions, queued: bool) -> Result<Option<Vec<Node>>> {
         )
     };
     let grants = options.site.allocation()?.nodes.into_iter();
-    Ok(Some(grants.take(shape.node_count().unwrap_or(u32::MAX) as usize).map(node).collect()))
+    let mut sketched = 0;
+    let worthwhile = |node: Node| {
+        sketched += node.cpus.len() as u64;
+        (sketched <= MOST_SKETCHED).then_some(node)
+    };
+    Ok(grants
+        .take(shape.node_count().unwrap_or(u32::MAX) as usize)
+        .map(node)
+        .map(worthwhile)
+        .collect())
 }
 
 fn is_this_machine(options: &PoolOptions) -> Result<bool> {

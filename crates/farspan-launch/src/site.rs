@@ -57,16 +57,18 @@ impl Site {
     /// What the job has, unless it [needs an allocation](Self::needs_allocation).
     pub fn allocation(&self) -> Result<Allocation> {
         if let Some(scheduler) = self.scheduler {
-            return Ok(scheduler.allocation(&self.here)?);
+            return scheduler.allocation(&self.here)?.checked().map_err(Error::failure);
         }
         let this_machine = || vec![Grant { name: farspan_host::hostname(), ..Grant::default() }];
         let slots =
             self.hosts.iter().map(|host| host.cpus.unwrap_or(1)).fold(0, u32::saturating_add);
-        Ok(Allocation {
+        Allocation {
             tasks: self.hosts.iter().any(|host| host.cpus.is_some()).then_some(slots),
             nodes: if self.hosts.is_empty() { this_machine() } else { self.hosts.clone() },
             ..Allocation::default()
-        })
+        }
+        .checked()
+        .map_err(Error::usage)
     }
 
     /// The starter, unless the one agent is simply a child of this process.

@@ -70,7 +70,11 @@ impl<'a> Table<'a> {
             let blank = record.iter().all(|cell| cell.trim().is_empty());
             let names = record.iter().zip(&self.columns);
             let header = || names.clone().all(|(cell, name)| letters(cell).eq(name.chars()));
-            if !blank && !row.cell(0).starts_with('#') && !header() {
+            // A spreadsheet's errors, such as #N/A and #REF!, are not comments.
+            let error =
+                |cell: &str| cell == "#N/A" || (cell.ends_with(['!', '?']) && !cell.contains(' '));
+            let comment = row.cell(0).starts_with('#') && !error(row.cell(0));
+            if !blank && !comment && !header() {
                 visit(&row)?;
             }
         }
@@ -80,7 +84,9 @@ impl<'a> Table<'a> {
 
 impl Row<'_> {
     pub fn cell(&self, column: usize) -> &str {
-        self.record.get(column).unwrap_or_default().trim()
+        let cell = self.record.get(column).unwrap_or_default().trim();
+        // Between bars, the reader leaves quotes alone.
+        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
     }
 
     /// Whether the row has cells beyond the header's, as when a cell holds the delimiter.

@@ -5,13 +5,18 @@ use std::collections::HashMap;
 use crate::hostlist::{self, MAX_HOSTS};
 use crate::{BadValue, Grant};
 
+/// The lines of a file of hosts, however they end, and without their comments.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    lines.map(|line| line.split('#').next().unwrap_or_default().trim())
+}
+
 /// Reads `a,b:4,n[1-3]` or a host file, whose lines may also say `a slots=4` and hold comments.
 ///
 /// A host's slots become its CPUs. A host named several times has that many slots.
 pub fn parse(text: &str) -> Result<Vec<Grant>, (usize, BadValue)> {
     let mut named: Vec<(String, Option<u32>)> = Vec::new();
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-        let line = line.split('#').next().unwrap_or_default();
+    for (index, line) in lines(text).enumerate() {
         read_line(line, &mut named).map_err(|error| (index + 1, error))?;
     }
     if named.is_empty() {
@@ -84,6 +89,7 @@ mod tests {
             "\u{feff}a\tSLOTS=2 max_slots=8\r\n\r\n  b  # spare\r\n",
             "# ours\na\nb\nA",
             "a 2\nb",
+            "a:2 # first\rb\r",
         ] {
             assert_eq!(read(text), clean, "{text:?}");
         }

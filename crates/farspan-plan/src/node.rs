@@ -19,6 +19,22 @@ pub struct Allocation {
     pub time_left: Option<Duration>,
 }
 
+impl Allocation {
+    /// The most CPUs that a job may have. Each takes memory to keep track of.
+    pub const MAX_CPUS: u64 = 1 << 24;
+
+    /// Itself, unless it is too large to be real.
+    pub fn checked(self) -> Result<Self, String> {
+        match self.nodes.iter().filter_map(|node| node.cpus).map(u64::from).sum() {
+            ..=Self::MAX_CPUS => Ok(self),
+            cpus => Err(format!(
+                "the job's hosts have {cpus} CPUs, and the limit is {}",
+                Self::MAX_CPUS
+            )),
+        }
+    }
+}
+
 /// What is stated about one node of an [`Allocation`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {

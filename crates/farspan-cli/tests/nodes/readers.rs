@@ -309,3 +309,14 @@ fn damaged_files_give_an_answer_or_an_error_and_never_a_crash() {
         }
     }
 }
+
+#[test]
+fn quotes_and_a_spreadsheets_errors_lose_no_job() {
+    let jobs = |trace: &str| {
+        full_site().write("trace", trace).json(&format!("replay trace slurm.conf {FACTS}"))["jobs"]
+            .clone()
+    };
+    let header = "JobID|Submit|Elapsed|ReqCPUS|ReqMem\n";
+    let rows = "# a note\n#N/A|5|60|1|1G\n#REF!|6|60|1|1G\n\"3\"|\"7\"|\"60\"|\"1\"|\"1G\"\n";
+    assert_eq!(jobs(&[header, rows].concat()), 3);
+}

@@ -72,3 +72,24 @@ fn a_request_shows_its_command_and_its_script() {
         shows(plan(&[], "", &request("lsf")), &lsf);
     }
 }
+
+#[test]
+fn what_would_fill_memory_is_refused_first() {
+    let job = [("LSB_JOBID", "9"), ("LSB_MCPU_HOSTS", "a 4000000000")];
+    plan(&job, "", "run prog").expect(125).says(&["4000000000 CPUs, and the limit is"]);
+    plan(&[], "n[1-1000]:65536", "run --hostfile hosts prog").expect(2).says(&["the limit is"]);
+    for arguments in ["run --hostfile /dev/zero prog", "submit --scheduler pbs --script /dev/zero"]
+    {
+        plan(&[], "", arguments).expect(2).says(&["larger than the limit of 64 MiB"]);
+    }
+}
+
+#[test]
+fn a_flow_on_thousands_of_whole_nodes_is_planned_in_little_memory() {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::write(home.path().join("flow.toml"), "[step.a]\ncommand = ['true']\n").unwrap();
+    let line = r#"ulimit -d 300000; exec "$0" flow --dry-run --scheduler lsf -N 20000 --exclusive flow.toml"#;
+    let mut command = Command::new("/bin/sh");
+    command.env_clear().env("HOME", home.path()).env("PATH", home.path()).current_dir(home.path());
+    shows(command.args(["-c", line, env!("CARGO_BIN_EXE_farspan")]).finish(), &["-n 20000"]);
+}

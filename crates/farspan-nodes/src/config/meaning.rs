@@ -1,6 +1,6 @@
 //! What Slurm makes of its configuration lines: defaults, node order, partitions and node sets.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use farspan_plan::hostlist::{self, MAX_HOSTS};
@@ -284,7 +284,10 @@ impl<'a> Names<'a> {
             return Ok(Vec::new());
         }
         let mut members = Vec::new();
-        for name in expand(pair, &pair.value)? {
+        // A set that is named again and again would otherwise be copied each time.
+        let mut seen = HashSet::new();
+        for name in expand(pair, &pair.value)?.into_iter().filter(|name| seen.insert(name.clone()))
+        {
             match (self.nodes.get(&*name), self.sets.get(&name)) {
                 (Some(&node), _) => members.push(node),
                 (None, Some(set)) => members.extend(set),

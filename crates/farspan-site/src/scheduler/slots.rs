@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use farspan_plan::{Grant, Shape, Size, hostlist};
+use farspan_plan::{Grant, Shape, Size, hostfile, hostlist};
 
 use crate::{Command, Error, Result, Surroundings};
 
@@ -40,8 +40,8 @@ pub fn read_file(site: &dyn Surroundings, variable: &str) -> Result<Vec<String>>
     let path = site.var(variable).ok_or(Error(format!("{variable} is not set")))?;
     let text = site.read(path.as_ref()).map_err(|error| Error(format!("{variable}: {error}")))?;
     let mut hosts = Vec::new();
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-        match line.split('#').next().unwrap_or_default().trim() {
+    for (index, line) in hostfile::lines(&text).enumerate() {
+        match line {
             "" => {}
             host if is_host(host) => hosts.push(host.to_string()),
             other => {
