@@ -297,16 +297,23 @@ impl Scheduler for Slurm {
 
     fn state(&self, site: &dyn Surroundings, id: &str) -> Result<JobState> {
         let ((squeue, _), (sacct, id)) = (about(site, "squeue", id), about(site, "sacct", id));
-        let ask = |command: Command| site.ask(&command.arg("--noheader").option("jobs", Some(&id)));
-        let known = output::job_state(ask(squeue.args(["--states=all", "--format=%T|%S|%r"]))?);
+        let ask =
+            |command: Command, id| site.ask(&command.arg("--noheader").option("jobs", Some(id)));
+        let squeue = squeue.args(["--states=all", "--format=%T|%S|%r"]);
+        let known = output::job_state(ask(squeue, id.as_str())?);
         if known.as_ref().is_ok_and(|state| *state != JobState::Forgotten) {
             return known;
         }
         // The accounts lag behind the controller, and can show a job as running for ever. So they
         // may tell how a forgotten job ended, or that one lives while the controller is silent.
-        let accounts = ask(sacct.args(["--parsable2", "--format=JobID,State,ExitCode"]));
-        let accounts = accounts.and_then(|reply| reply.output_of("sacct")).unwrap_or_default();
-        match (known, output::accounted_state(&accounts, &id)) {
+        let sacct = sacct.args(["--parsable2", "--format=JobID,State,ExitCode"]);
+        let listed = |id| ask(sacct.clone(), id).ok()?.output_of("sacct").ok();
+        let accounts = match (listed(&id), id.split_once('_')) {
+            // An element that never started is listed only with its array.
+            (Some(none), Some((array, _))) if none.trim().is_empty() => listed(array),
+            (accounts, _) => accounts,
+        };
+        match (known, output::accounted_state(&accounts.unwrap_or_default(), &id)) {
             (Ok(_), state @ JobState::Ended { .. })
             | (Err(_), state @ (JobState::Running | JobState::Queued { .. })) => Ok(state),
             (known, _) => known,

@@ -170,6 +170,14 @@ fn the_accounts_say_only_what_the_controller_cannot() {
 }
 
 #[test]
+fn an_element_that_never_started_is_looked_for_with_its_array() {
+    let site = Scripted::default().answering("squeue", 0, "", "").answering("sacct", 0, "", "");
+    assert_eq!(Slurm.state(&site, "5_3;east"), Ok(JobState::Forgotten));
+    let last = site.asked().pop().unwrap();
+    assert!(last.starts_with("sacct --clusters=east") && last.ends_with("--jobs=5"), "{last}");
+}
+
+#[test]
 fn a_release_is_read_past_its_vendors_additions() {
     assert_eq!(output::version("slurm 23.02.1-Vendor.2\n").unwrap(), "Slurm 23.02.1-Vendor.2");
     assert!(output::version("slurm-wlm 19.05.5\n").unwrap().ends_with("needs 20.11 or later"));
