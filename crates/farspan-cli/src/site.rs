@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use farspan_launch::{Context, Error, PoolOptions, Purpose, Result, Settings, Site};
+use farspan_launch::{Choices, Context, Error, PoolOptions, Purpose, Result, Settings, Site};
 use farspan_plan::{Grant, Request, hostfile, time};
 
 use crate::request::ResourceArgs;
@@ -64,20 +64,14 @@ impl SiteArgs {
 
     /// The settings, with these flags over them.
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings = Settings::load()?;
-        // A site's starter is for its scheduler, which these flags step outside.
-        if self.hosts.is_some()
-            || self.hostfile.is_some()
-            || self.scheduler.as_deref() == Some("local")
-        {
-            (settings.starter, settings.starter_args) = (None, Vec::new());
-        }
-        settings.scheduler =
-            self.scheduler.as_ref().map(|name| name.to_lowercase()).or(settings.scheduler);
-        settings.starter = self.starter.clone().or(settings.starter);
-        settings.starter_args.extend_from_slice(&self.starter_arg);
-        settings.queue_timeout = self.queue_timeout.or(settings.queue_timeout);
-        Ok(settings)
+        let choices = Choices {
+            has_hosts: self.hosts.is_some() || self.hostfile.is_some(),
+            scheduler: self.scheduler.clone(),
+            starter: self.starter.clone(),
+            starter_args: self.starter_arg.clone(),
+            queue_timeout: self.queue_timeout,
+        };
+        choices.settings()
     }
 
     /// The hosts that were named, if any.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use farspan_launch::{Error, PoolOptions, Purpose, Result, Settings, Site};
+use farspan_launch::{Choices, Error, PoolOptions, Purpose, Result, Site};
 use farspan_plan::{Grant, Request, Shape, hostfile, time};
 
 use crate::value::{Keys, Value};
@@ -72,16 +72,19 @@ pub fn pool_options(
         scheduler_args: keys.texts("scheduler_args")?,
     };
     request.shape.check().map_err(Error::usage)?;
-    let mut settings = Settings::load()?;
-    settings.scheduler = keys.parse("scheduler")?.or(settings.scheduler);
-    settings.starter = keys.parse("starter")?.or(settings.starter);
-    settings.starter_args.extend(keys.texts("starter_args")?);
-    settings.queue_timeout =
-        keys.read("queue_timeout", time::parse_timeout)?.or(settings.queue_timeout);
+    let hosts = hosts(&keys)?;
+    let choices = Choices {
+        has_hosts: !hosts.is_empty(),
+        scheduler: keys.parse("scheduler")?,
+        starter: keys.parse("starter")?,
+        starter_args: keys.texts("starter_args")?,
+        queue_timeout: keys.read("queue_timeout", time::parse_timeout)?,
+    };
+    let settings = choices.settings()?;
     Ok(PoolOptions {
         purpose: Purpose::Pool,
         request,
-        site: Site::choose(&settings, hosts(&keys)?)?,
+        site: Site::choose(&settings, hosts)?,
         settings,
         executable,
         command,

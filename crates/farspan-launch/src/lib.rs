@@ -6,6 +6,7 @@
 
 pub mod agent;
 pub mod batch;
+mod choices;
 mod client;
 mod coordinator;
 mod environment;
@@ -34,6 +35,7 @@ mod surroundings;
 pub mod template;
 mod tenant;
 
+pub use choices::Choices;
 pub use client::{Client, Console, Each, EachEvent, Sender, attach, detach};
 pub use environment::Environment;
 pub use error::{Context, Error, Result};

@@ -43,6 +43,13 @@ class PoolTest(unittest.TestCase):
             self.assertEqual(pool.run("absent-program", check=False).status, 127)
         self.assertEqual(len(farspan.attach(pool.id).status().steps), 4)
 
+    def test_a_sites_starter_is_only_for_its_scheduler(self):
+        with (
+            mock.patch.dict(os.environ, {"FARSPAN_STARTER": "pbsdsh"}),
+            farspan.Pool(scheduler="local") as pool,
+        ):
+            self.assertTrue(pool.run("true").ok)
+
     def test_mistakes_raise_and_leave_the_pool_usable(self):
         with self.assertRaisesRegex(farspan.UsageError, 'did you mean "nodes"'):
             farspan.Pool(ndoes=2)
