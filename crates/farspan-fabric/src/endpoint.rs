@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
@@ -15,8 +16,8 @@ use crate::operation::{Operation, Request};
 use crate::survey::{Candidate, Visibility};
 use crate::sys::{self, Owned};
 
-/// The most bytes in one message.
-pub const MAX_MESSAGE: usize = 64 << 10;
+/// The most bytes in one message. With its headers it fits the largest TCP segment.
+pub const MAX_MESSAGE: usize = 63 << 10;
 const RECEIVES: usize = 16;
 const SENDS: usize = 16;
 /// The most reads, writes and atomics handed to the provider at once.
@@ -65,6 +66,7 @@ pub struct Endpoint {
     pub(crate) operations: Slab<Operation>,
     pub(crate) arena_region: Option<Owned<sys::Mr>>,
     cq: Owned<sys::Cq>,
+    wait_set: Option<Owned<sys::Wait>>,
     av: Owned<sys::Av>,
     pub(crate) domain: Owned<sys::Domain>,
     fabric: Owned<sys::Fabric>,
@@ -85,6 +87,7 @@ pub struct Endpoint {
     pub(crate) key_size: usize,
     pub(crate) max_transfer: usize,
     inject_size: usize,
+    software: bool,
 }
 
 // SAFETY: FI_THREAD_DOMAIN allows any thread to make calls, one at a time, which `&mut` ensures.
@@ -130,10 +133,22 @@ impl Candidate {
             let av = create("open an address vector", |out| {
                 (ops.av_open)(domain.0, &mut av, out, null_mut())
             })?;
+            // net's `fi_trywait` does nothing, so its descriptor would stay readable. A wait set's `fi_wait` works.
+            let open_set = |out| {
+                ((*(*fabric.0).ops).wait_open)(
+                    fabric.0,
+                    &mut sys::WaitAttr { wait_obj, flags: 0 },
+                    out,
+                )
+            };
+            let wait_set = (self.provider == "net" && wait_obj == sys::WAIT_FD)
+                .then(|| create("open a wait set", open_set))
+                .transpose()?;
             let mut cq = sys::CqAttr {
                 size: 1024,
                 format: sys::CQ_FORMAT_MSG,
-                wait_obj,
+                wait_obj: if wait_set.is_some() { sys::WAIT_SET } else { wait_obj },
+                wait_set: wait_set.as_ref().map_or(0, |set| set.0 as usize),
                 ..Default::default()
             };
             let cq = create("open a completion queue", |out| {
@@ -154,6 +169,7 @@ impl Candidate {
                 operations: Slab::new(),
                 arena_region: None,
                 cq,
+                wait_set,
                 av,
                 domain,
                 fabric,
@@ -171,6 +187,7 @@ impl Candidate {
                 key_size: self.key_size,
                 max_transfer: self.max_transfer.min(1 << 30),
                 inject_size: self.inject_size,
+                software: self.is_over_ip(),
             };
             let access = sys::SEND | sys::RECV | sys::READ | sys::WRITE;
             endpoint.arena_region =
@@ -207,6 +224,13 @@ impl Endpoint {
                 &mut len,
             ))
         })
+    }
+
+    /// The IP address that it listens on, if its provider uses IP addresses.
+    pub fn ip(&self) -> Option<IpAddr> {
+        let text = self.address_text().ok()?;
+        let (_, address) = text.strip_prefix("fi_sockaddr_in")?.split_once("://")?;
+        address.parse().ok().map(|address: SocketAddr| address.ip())
     }
 
     /// Adds a peer. Peers are numbered from 0 in the order of these calls.
@@ -366,6 +390,11 @@ impl Endpoint {
         !self.waiting.is_empty()
     }
 
+    /// Whether reads and writes are messages that the peer's CPU handles.
+    pub fn is_software(&self) -> bool {
+        self.software
+    }
+
     /// Whether every send and operation has completed.
     pub fn is_idle(&self) -> bool {
         self.idle_sends.len() == SENDS && self.groups.is_empty()
@@ -380,9 +409,18 @@ impl Endpoint {
 
     /// Whether the provider has nothing to do until the wait descriptor says so.
     pub fn may_sleep(&mut self) -> bool {
+        // A message for which no buffer is posted does not show on the descriptor.
+        if self.post_receives().is_err() {
+            return false;
+        }
         let mut queue = self.cq.fid();
         // SAFETY: the queue is open and has a wait object.
-        self.wait_fd.is_none()
-            || unsafe { ((*(*self.fabric.0).ops).trywait)(self.fabric.0, &mut queue, 1) == 0 }
+        unsafe {
+            match &self.wait_set {
+                Some(set) => ((*(*set.0).ops).wait)(set.0, 0) == -libc::ETIMEDOUT,
+                None if self.wait_fd.is_none() => true,
+                None => ((*(*self.fabric.0).ops).trywait)(self.fabric.0, &mut queue, 1) == 0,
+            }
+        }
     }
 }

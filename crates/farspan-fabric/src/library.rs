@@ -9,13 +9,19 @@ use crate::error::{Error, Result};
 use crate::sys;
 
 /// The oldest interface with everything used here.
-const OLDEST: Version = Version(1 << 16 | 9);
+const OLDEST: Version = Version::new(1, 9);
 /// The newest interface asked for. From 1.18 on, EFA uses the device's RDMA by default.
 const NEWEST: Version = Version(1 << 16 | 18);
 
 /// A libfabric release, such as 1.17.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(u32);
+
+impl Version {
+    pub(crate) const fn new(major: u32, minor: u32) -> Version {
+        Version(major << 16 | minor)
+    }
+}
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -64,7 +64,7 @@ pub struct Candidate {
 }
 
 /// From best to worst. Hardware that is not listed comes where `*` stands. psm3 and ucx also answer on
-/// plain Ethernet; net was a preview of tcp; ofi_rxd calls itself unfinished; sockets is deprecated.
+/// plain Ethernet; net is what 1.17 calls the next release's tcp; ofi_rxd calls itself unfinished; sockets is deprecated.
 const PREFERENCE: [&str; 15] = [
     "cxi",
     "efa",
@@ -72,10 +72,10 @@ const PREFERENCE: [&str; 15] = [
     "verbs;ofi_rxm",
     "*",
     "tcp",
+    "net",
     "tcp;ofi_rxm",
     "psm3",
     "ucx",
-    "net",
     "net;ofi_rxm",
     "verbs;ofi_rxd",
     "udp;ofi_rxd",
@@ -133,9 +133,14 @@ impl Candidate {
         }
     }
 
+    /// The provider, for people.
+    pub fn label(&self) -> &str {
+        if self.provider == "net" { "tcp (net)" } else { &self.provider }
+    }
+
     /// Provider, interface and network, for people.
     pub fn name(&self) -> String {
-        format!("{} on {} ({})", self.provider, self.interface, self.network)
+        format!("{} on {} ({})", self.label(), self.interface, self.network)
     }
 
     /// The mode bits and registration modes that the provider requires.
@@ -170,11 +175,21 @@ impl Candidate {
         )
     }
 
+    pub(crate) fn is_over_ip(&self) -> bool {
+        OVER_IP.contains(&core(&self.provider))
+    }
+
+    fn is_called(&self, name: &str) -> bool {
+        name == self.provider
+            || name == core(&self.provider)
+            || (name, &*self.provider) == ("tcp", "net")
+    }
+
     fn refusal(&self, query: &Query) -> Option<String> {
-        let over_ip = OVER_IP.contains(&core(&self.provider));
+        let over_ip = self.is_over_ip();
         let loopback = self.interface == "lo" || self.network.starts_with("127.");
         Some(match (&query.provider, &query.interface) {
-            (Some(wanted), _) if *wanted != self.provider && wanted != core(&self.provider) => {
+            (Some(wanted), _) if !self.is_called(wanted) => {
                 format!("FARSPAN_PROVIDER is {wanted}")
             }
             (_, Some(wanted)) if *wanted != self.interface => {
@@ -189,6 +204,11 @@ impl Candidate {
             }
             _ if query.atomics && self.provider.ends_with("ofi_rxd") => {
                 "ofi_rxd's atomics crash their target".into()
+            }
+            _ if core(&self.provider) == "net"
+                && Library::loaded().version < Version::new(1, 17) =>
+            {
+                "it was experimental before 1.17".into()
             }
             _ if self.key_size > 8 => "its memory keys are longer than 8 bytes".into(),
             _ => return None,
@@ -225,11 +245,11 @@ fn hints(library: &Library, atomics: bool) -> Info {
 fn answers(library: &Library, query: &Query, atomics: bool) -> Vec<Candidate> {
     let hints = hints(library, atomics);
     let ask = |source| library.ask(Some(&hints), source, 0).into_iter().map(Candidate::new);
-    let over_ip = |candidate: &Candidate| OVER_IP.contains(&core(&candidate.provider));
+
     if query.one_host && query.interface.as_ref().is_none_or(|name| name == "lo") {
         // Loopback's own entry does not always open; one asked for by address does.
-        let mut found: Vec<_> = ask(None).filter(|candidate| !over_ip(candidate)).collect();
-        for mut candidate in ask(Some(c"127.0.0.1")).filter(over_ip) {
+        let mut found: Vec<_> = ask(None).filter(|candidate| !candidate.is_over_ip()).collect();
+        for mut candidate in ask(Some(c"127.0.0.1")).filter(Candidate::is_over_ip) {
             (candidate.interface, candidate.network) = ("lo".into(), "127.0.0.1".into());
             found.push(candidate);
         }
@@ -323,6 +343,7 @@ mod tests {
             ("tcp", "eth0", "10.0.0.0/24"),
             ("tcp", "eth0", "fd00::/64"),
             ("tcp", "docker0", "172.17.0.0/16"),
+            ("net", "eth0", "10.0.0.0/24"),
             ("tcp;ofi_rxm", "eth0", "10.0.0.0/24"),
             ("udp;ofi_rxd", "eth0", "10.0.0.0/24"),
             ("sockets", "eth0", "10.0.0.0/24"),

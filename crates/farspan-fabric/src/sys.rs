@@ -36,6 +36,7 @@ pub const PROGRESS_MANUAL: c_int = 2;
 pub const RM_ENABLED: c_int = 2;
 pub const CQ_FORMAT_MSG: c_int = 2;
 pub const WAIT_NONE: c_int = 0;
+pub const WAIT_SET: c_int = 2;
 pub const WAIT_FD: c_int = 3;
 pub const GETWAIT: c_int = 5;
 pub const ENABLE: c_int = 6;
@@ -140,7 +141,8 @@ pub struct Fabric {
 pub struct FabricOps {
     size: usize,
     pub domain: unsafe extern "C" fn(*mut Fabric, *mut Info, *mut *mut Domain, Context) -> c_int,
-    unused: [Unused; 3],
+    unused: [Unused; 2],
+    pub wait_open: unsafe extern "C" fn(*mut Fabric, *mut WaitAttr, *mut *mut Wait) -> c_int,
     pub trywait: unsafe extern "C" fn(*mut Fabric, *mut *mut Fid, c_int) -> c_int,
 }
 
@@ -213,7 +215,28 @@ pub struct CqAttr {
     pub flags: u64,
     pub format: c_int,
     pub wait_obj: c_int,
-    pub zeros: [usize; 6],
+    pub signalling: [c_int; 2],
+    /// The address of a [`Wait`].
+    pub wait_set: usize,
+    pub zeros: [usize; 4],
+}
+
+#[repr(C)]
+pub struct WaitAttr {
+    pub wait_obj: c_int,
+    pub flags: u64,
+}
+
+#[repr(C)]
+pub struct Wait {
+    fid: Fid,
+    pub ops: *const WaitOps,
+}
+
+#[repr(C)]
+pub struct WaitOps {
+    size: usize,
+    pub wait: unsafe extern "C" fn(*mut Wait, c_int) -> c_int,
 }
 
 #[repr(C)]

@@ -51,6 +51,19 @@ pub(crate) unsafe fn read_unordered(to: *mut u8, shared: *mut u8, len: usize) {
     }
 }
 
+/// The same for an element of an array, which is aligned.
+///
+/// # Safety
+/// `shared` must be valid and aligned for the type, of which any bytes must be a value.
+#[inline(always)]
+pub(crate) unsafe fn read_element<T>(to: &mut T, shared: *mut u8) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        std::hint::assert_unchecked(shared.cast::<T>().is_aligned());
+        read_unordered(std::ptr::from_mut(to).cast(), shared, size_of::<T>());
+    }
+}
+
 /// The same, before this thread's later accesses.
 ///
 /// # Safety
@@ -68,34 +81,29 @@ pub(crate) unsafe fn read(to: *mut u8, shared: *mut u8, len: usize) {
 /// Every element must be valid, and `to` must have room for them all.
 pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
     #[inline(always)]
-    unsafe fn each<const N: usize>(
-        mut to: *mut u8,
-        shared: *mut u8,
-        size: usize,
-        groups: &[[[u8; 4]; N]],
-    ) {
-        for (place, &group) in groups.iter().enumerate() {
-            for later in groups.get(place + LOOKAHEAD / N).into_iter().flatten() {
-                prefetch(shared.wrapping_add(u32::from_ne_bytes(*later) as usize * size));
-            }
-            for index in group {
-                // SAFETY: passed on to the caller.
-                unsafe {
-                    read_unordered(to, shared.add(u32::from_ne_bytes(index) as usize * size), size)
-                };
-                to = to.wrapping_add(size);
-            }
+    unsafe fn each(mut to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
+        let element =
+            |index: &[u8; 4]| shared.wrapping_add(u32::from_ne_bytes(*index) as usize * size);
+        let mut copy = |index| {
+            // SAFETY: passed on to the caller.
+            unsafe { read_unordered(to, element(index), size) };
+            to = to.wrapping_add(size);
+        };
+        let (first, later) = indices.split_at(LOOKAHEAD.min(indices.len()));
+        first.iter().for_each(|index| prefetch(element(index)));
+        for (index, later) in indices.iter().zip(later) {
+            prefetch(element(later));
+            copy(index);
         }
+        indices[later.len()..].iter().for_each(copy);
     }
-    let (words, rest) = indices.split_at(if size == 8 && shared.cast::<u64>().is_aligned() {
-        indices.len() / 8 * 8
-    } else {
-        0
-    });
     // SAFETY: passed on to the caller. Words get a loop of their own.
     unsafe {
-        each::<8>(to, shared, 8, words.as_chunks().0);
-        each::<1>(to.add(8 * words.len()), shared, size, rest.as_chunks().0);
+        if size == 8 && shared.cast::<u64>().is_aligned() {
+            each(to, shared, 8, indices);
+        } else {
+            each(to, shared, size, indices);
+        }
     }
     fence(Acquire);
 }

@@ -4,55 +4,63 @@
 use std::cell::RefCell;
 use std::sync::atomic::{Ordering, fence};
 
+use super::layout::Placement;
 use super::{Element, View};
 use crate::engine::PACK_LIMIT;
 use crate::region::Group;
+use crate::team::bins::{ABREAST, Bins};
 use crate::{Activity, Op, access, job};
 
-/// The bytes of answers in one batch, until each owner is down to `SHORTEST_LANE` elements. Two batches are
-/// under way at a time.
-const BATCH_BYTES: usize = 250 << 10;
-const SHORTEST_LANE: usize = 64;
-/// Indices that go through each step together, so that no step waits on the stores of the one before.
-const ABREAST: usize = 8;
+/// The bytes of answers in one batch, until each owner is down to `FEWEST_ANSWERS`. Two batches are under
+/// way at a time.
+const BATCH_BYTES: usize = 280 << 10;
+const FEWEST_ANSWERS: usize = 64;
+/// How many mapped elements are prefetched before the first is loaded.
+const LOOKAHEAD: usize = 64;
+const OFFSET: usize = size_of::<u32>();
 
-/// One batch. `offsets` and `answers` are cut into a lane for each owner.
 #[derive(Default)]
 struct Batch {
-    offsets: Vec<u32>,
+    /// The offsets to ask each owner for.
+    bins: Bins,
+    /// An element for every place in the bins.
     answers: Vec<u8>,
-    /// For each index in the order asked, its place in the lanes.
+    /// For each index in the order asked, the byte of the bins at which its offset is.
     places: Vec<u32>,
 }
 
 impl Batch {
-    /// Adds owners' ranks and offsets, and returns whether a lane might not take `ABREAST` more.
+    /// Adds the next `N` indices, and returns whether a bin has become full.
     ///
     /// # Safety
-    /// The ranks must be indices of `filled`, and their lanes must have room.
+    /// There must be a bin for each member of `placement`, and none may be full.
     #[inline(always)]
+    #[track_caller]
     unsafe fn add<const N: usize>(
         &mut self,
-        located: [(usize, usize); N],
-        lane: usize,
-        filled: &mut [usize],
+        placement: Placement,
+        indices: &mut impl Iterator<Item = usize>,
         taken: &mut usize,
     ) -> bool {
-        let (offsets, mut places, mut any_full) = (self.offsets.as_mut_ptr(), [0; N], false);
-        for k in 0..N {
-            // SAFETY: the caller vouches for the rank.
-            let filled = unsafe { filled.get_unchecked_mut(located[k].0) };
-            places[k] = (located[k].0 * lane + *filled) as u32;
-            *filled += 1;
-            any_full |= *filled + ABREAST > lane;
+        let mut group = [0; N];
+        for index in &mut group {
+            *index = placement.check(indices.next().expect(TOO_FEW));
         }
-        self.places[*taken..][..N].copy_from_slice(&places);
+        let (start, places) = (self.bins.start().addr(), &mut self.places[*taken..][..N]);
         *taken += N;
-        for k in 0..N {
-            // SAFETY: the caller vouches for the room.
-            unsafe { offsets.add(places[k] as usize).write(located[k].1 as u32) };
+        // SAFETY: the indices are in range, so their owners have bins.
+        unsafe {
+            self.bins.push::<N, _>(
+                OFFSET,
+                #[inline(always)]
+                |k| placement.locate_within(group[k]),
+                #[inline(always)]
+                |k, offset, to| {
+                    to.cast::<u32>().write_unaligned(offset as u32);
+                    places[k] = (to.addr() - start) as u32;
+                },
+            )
         }
-        any_full
     }
 }
 
@@ -67,7 +75,7 @@ fn deliver<T: Element>(batch: Op<Batch>, out: &mut [T]) {
     let answers = batch.answers.as_ptr().cast::<T>();
     for (element, &place) in out.iter_mut().zip(&batch.places) {
         // SAFETY: `answers` has an element for every place, and any bytes are a value.
-        *element = unsafe { answers.add(place as usize).read_unaligned() };
+        *element = unsafe { answers.add(place as usize / OFFSET).read_unaligned() };
     }
     SPARE.with_borrow_mut(|spare| spare.push(batch));
 }
@@ -95,64 +103,68 @@ impl<T: Element> View<T> {
 
     #[track_caller]
     fn gather_mapped(&self, mut indices: impl Iterator<Item = usize>, out: &mut [T]) {
-        // Working out a run of addresses first lets all of their cache misses overlap.
-        let mut addresses = [std::ptr::null_mut(); 128];
-        let (placement, parts) = (self.placement, &*self.region.parts);
-        for run in out.chunks_mut(addresses.len()) {
-            for address in &mut addresses[..run.len()] {
-                let (rank, offset) = placement.locate(indices.next().expect(TOO_FEW));
-                // SAFETY: an index's owner is a member.
-                *address = unsafe { parts.get_unchecked(rank) }
-                    .direct
-                    .wrapping_add(offset * size_of::<T>());
-                access::prefetch(*address);
-            }
-            for (element, &address) in run.iter_mut().zip(&addresses) {
-                // SAFETY: the address is an element's, in a mapped part.
-                unsafe {
-                    access::read_unordered(
-                        std::ptr::from_mut(element).cast(),
-                        address,
-                        size_of::<T>(),
-                    )
-                };
-            }
+        let (parts, mut addresses) = (&*self.region.parts, [std::ptr::null_mut(); LOOKAHEAD]);
+        let mut prefetch_next = |placement: Placement| {
+            let (rank, offset) = placement.locate(indices.next().expect(TOO_FEW));
+            // SAFETY: an index's owner is a member.
+            let address =
+                unsafe { parts.get_unchecked(rank) }.direct.wrapping_add(offset * size_of::<T>());
+            access::prefetch(address);
+            address
+        };
+        // SAFETY: every address that is loaded is an element's, in a mapped part.
+        let load = |element: &mut T, address| unsafe {
+            access::read_element(element, address);
+        };
+        let (early, last) = out.split_at_mut(out.len().saturating_sub(LOOKAHEAD));
+        addresses[..last.len()].fill_with(|| prefetch_next(self.placement));
+        self.placement.specialized(
+            #[inline(always)]
+            |placement| {
+                for (at, element) in early.iter_mut().enumerate() {
+                    load(
+                        element,
+                        std::mem::replace(&mut addresses[at % LOOKAHEAD], prefetch_next(placement)),
+                    );
+                }
+            },
+        );
+        for (element, at) in last.iter_mut().zip(early.len()..) {
+            load(element, addresses[at % LOOKAHEAD]);
         }
         fence(Ordering::Acquire);
     }
 
     #[track_caller]
     fn gather_batched(&self, mut indices: impl Iterator<Item = usize>, mut out: &mut [T]) {
-        let (placement, members) = (self.placement, self.placement.members);
-        let lane = (BATCH_BYTES / size_of::<T>().max(8) / members)
-            .max(SHORTEST_LANE)
-            .min(out.len() + ABREAST);
+        let members = self.placement.members;
+        let answers = (BATCH_BYTES / size_of::<T>().max(8) / members).max(FEWEST_ANSWERS);
+        // Batches of equal length leave no short one at the end, and their bins seldom fill.
+        let batches = out.len().div_ceil(answers * members * 7 / 8).max(1);
+        let longest = out.len().div_ceil(batches).next_multiple_of(ABREAST);
         let mut previous = None;
         while !out.is_empty() {
             let mut batch = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-            let room = lane * members;
-            batch.offsets.resize(room.max(batch.offsets.len()), 0);
-            batch.places.resize(room.max(batch.places.len()), 0);
-            batch.answers.resize((room * size_of::<T>()).max(batch.answers.len()), 0);
-            let (mut filled, mut taken, mut any_full) = (vec![0; members], 0, false);
-            while !any_full && taken < out.len() {
-                let mut next = || placement.locate(indices.next().expect(TOO_FEW));
-                // SAFETY: an index's owner is a member, and no lane is full.
-                any_full = unsafe {
-                    if out.len() - taken >= ABREAST {
-                        let mut located = [(0, 0); ABREAST];
-                        for place in &mut located {
-                            *place = next();
-                        }
-                        batch.add(located, lane, &mut filled, &mut taken)
-                    } else {
-                        batch.add([next()], lane, &mut filled, &mut taken)
+            let (wanted, mut taken) = (longest.min(out.len()), 0);
+            batch.bins.reset_for_items(members, answers.min(2 * wanted) * OFFSET, OFFSET);
+            batch.places.resize(wanted.max(batch.places.len()), 0);
+            let room = batch.bins.capacity() / OFFSET * size_of::<T>();
+            batch.answers.resize(room.max(batch.answers.len()), 0);
+            // SAFETY: there is a bin for each member, and adding stops when one is full.
+            self.placement.specialized(
+                #[inline(always)]
+                |placement| unsafe {
+                    let mut full = false;
+                    while !full && wanted - taken >= ABREAST {
+                        full = batch.add::<ABREAST>(placement, &mut indices, &mut taken);
                     }
-                };
-            }
+                    while !full && taken < wanted {
+                        full = batch.add::<1>(placement, &mut indices, &mut taken);
+                    }
+                },
+            );
             let run = out.split_off_mut(..taken).expect("no more was taken than was left");
-            if let Some((batch, run)) = previous.replace((self.request(batch, lane, &filled), run))
-            {
+            if let Some((batch, run)) = previous.replace((self.request(batch), run)) {
                 deliver(batch, run);
             }
         }
@@ -161,30 +173,32 @@ impl<T: Element> View<T> {
         }
     }
 
-    /// Asks each owner for the elements at the offsets that fill its lane.
-    fn request(&self, mut batch: Batch, lane: usize, filled: &[usize]) -> Op<Batch> {
+    /// Asks each owner for the elements at the offsets in its bin.
+    fn request(&self, mut batch: Batch) -> Op<Batch> {
         let (mut group, answers, size) =
             (Group::watched(), batch.answers.as_mut_ptr(), size_of::<T>());
-        let lanes =
-            filled.iter().enumerate().filter(|(_, count)| **count > 0).map(|(rank, &count)| {
-                (
-                    rank,
-                    &self.region.parts[rank],
-                    &batch.offsets[rank * lane..][..count],
-                    answers.wrapping_add(rank * lane * size),
-                )
-            });
+        let bins = &batch.bins;
+        let pieces = |rank| {
+            bins.pieces(rank).filter(|piece| !piece.is_empty()).map(move |piece| {
+                let place = (piece.as_ptr().addr() - bins.start().addr()) / OFFSET;
+                (piece.as_chunks::<OFFSET>().0, answers.wrapping_add(place * size))
+            })
+        };
+        let parts =
+            self.region.parts.iter().enumerate().filter(|&(rank, _)| pieces(rank).next().is_some());
         // Other nodes are asked first, so that they work while this one does.
-        for (rank, _, offsets, to) in lanes.clone().filter(|(_, part, ..)| part.mapped.is_null()) {
-            // SAFETY: the offsets are of elements of this part, and its lane of `answers` has room for them.
-            // The handle owns the batch until they have come.
-            unsafe { group.add_gather(self.region.at(rank, 0), size, offsets, to) };
+        for (rank, _) in parts.clone().filter(|(_, part)| part.mapped.is_null()) {
+            // SAFETY: the offsets are of elements of this part, and `answers` has room for them. The handle
+            // owns the batch until they have come.
+            unsafe { group.add_gather(self.region.at(rank, 0), size, pieces(rank)) };
         }
         crate::raw::progress();
-        for (_, part, offsets, to) in lanes.filter(|(_, part, ..)| !part.mapped.is_null()) {
-            job::get().count(Activity::Get, part.target.locale, size * offsets.len());
-            // SAFETY: as above.
-            unsafe { access::gather(to, part.mapped, size, bytemuck::cast_slice(offsets)) };
+        for (rank, part) in parts.filter(|(_, part)| !part.mapped.is_null()) {
+            for (offsets, to) in pieces(rank) {
+                job::get().count(Activity::Get, part.target.locale, size * offsets.len());
+                // SAFETY: as above.
+                unsafe { access::gather(to, part.mapped, size, offsets) };
+            }
         }
         crate::raw::progress();
         Op::transfer(group.close(), batch)

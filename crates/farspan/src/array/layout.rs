@@ -102,14 +102,21 @@ impl Placement {
         crate::team::mix(self.len as u64, 2 * self.divisor.value as u64 + u64::from(self.cyclic))
     }
 
+    /// The index, if it is in range.
+    #[inline(always)]
+    #[track_caller]
+    pub fn check(&self, index: usize) -> usize {
+        if index >= self.len {
+            out_of_range(index, self.len);
+        }
+        index
+    }
+
     /// The owner of an index, and its place in the owner's part.
     #[inline(always)]
     #[track_caller]
     pub fn locate(&self, index: usize) -> (usize, usize) {
-        if index >= self.len {
-            out_of_range(index, self.len);
-        }
-        self.locate_within(index)
+        self.locate_within(self.check(index))
     }
 
     /// The same for an index that is known to be in range.
@@ -117,6 +124,22 @@ impl Placement {
     pub fn locate_within(&self, index: usize) -> (usize, usize) {
         let (quotient, remainder) = self.divisor.divide(index);
         if self.cyclic { (remainder, quotient) } else { (quotient, remainder) }
+    }
+
+    /// Calls `work` in such a way that, once inlined, it has code of its own for each kind of layout.
+    #[inline(always)]
+    pub fn specialized<R>(self, mut work: impl FnMut(Placement) -> R) -> R {
+        if self.cyclic {
+            work(Placement { cyclic: true, ..self })
+        } else {
+            work(Placement { cyclic: false, ..self })
+        }
+    }
+
+    /// The index at a place in a member's part.
+    #[inline]
+    pub fn index_at(&self, rank: usize, offset: usize) -> usize {
+        if self.cyclic { offset * self.members + rank } else { rank * self.divisor.value + offset }
     }
 
     /// The indices that a member owns, in the order of its part.

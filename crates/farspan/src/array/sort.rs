@@ -1,11 +1,13 @@
-//! Sample sort: agree on splitters, send each element to its range's member, sort there, and write the
-//! sorted runs back over the array.
+//! Sample sort: agree on splitters, cut each part by them in place, have each member fetch and sort one
+//! range, and write the sorted runs back over the array.
 
 use std::cmp::Ordering;
+use std::ops::Range;
 
 use farspan_fabric::Direction;
 
 use super::{DistArray, Element};
+use crate::region::{self, Group, Shape};
 use crate::team::mix;
 use crate::{Result, Team, job};
 
@@ -13,8 +15,31 @@ use crate::{Result, Team, job};
 const SAMPLES: usize = 4096;
 const FEWEST_SAMPLES: usize = 64;
 
+/// Arranges the elements at `range` by the splitters that they reach, and notes where each group starts and
+/// ends. `reaches` is given an element, its place and a splitter.
+fn cut<T, S>(
+    part: &mut [T],
+    range: Range<usize>,
+    splitters: &[S],
+    reaches: &impl Fn(&T, usize, &S) -> bool,
+    groups: &mut Vec<[usize; 2]>,
+) {
+    let (lower, [middle, higher @ ..]) = splitters.split_at(splitters.len() / 2) else {
+        return groups.push([range.start, range.end]);
+    };
+    // Swapping every element costs less than a branch that cannot be predicted.
+    let mut boundary = range.start;
+    for at in range.clone() {
+        let stays_low = !reaches(&part[at], at, middle);
+        part.swap(boundary, at);
+        boundary += usize::from(stays_low);
+    }
+    cut(part, range.start..boundary, lower, reaches, groups);
+    cut(part, boundary..range.end, higher, reaches, groups);
+}
+
 impl<T: Element> DistArray<T> {
-    /// Collectively sorts the array, keeping its layout. Each member needs room for about two more copies
+    /// Collectively sorts the array, keeping its layout. Each member needs room for about one more copy
     /// of its part.
     ///
     /// ```
@@ -57,7 +82,7 @@ impl<T: Element> DistArray<T> {
         let offsets =
             (0..count).map(|draw| mix(team.rank() as u64, draw as u64) as usize % local.len());
         let (values, indices): (Vec<_>, Vec<_>) =
-            offsets.filter_map(|at| Some((local[at], self.local_indices().nth(at)?))).unzip();
+            offsets.map(|at| (local[at], self.0.placement.index_at(team.rank(), at))).unzip();
         let values = self
             .0
             .begin(team, "DistArray::sort")?
@@ -79,35 +104,44 @@ impl<T: Element> DistArray<T> {
         sort: impl FnOnce(&mut [T]),
     ) -> Result<()> {
         let splitters = self.splitters(team, &compare)?;
-        let share = self.local().len() / team.size();
-        let mut parts: Vec<Vec<T>> =
-            (0..team.size()).map(|_| Vec::with_capacity(share + share / 8)).collect();
-        // This member's own part also takes what the others send.
-        parts[team.rank()].reserve(self.local().len() + self.local().len() / 8);
-        for (index, value) in self.iter() {
-            let below = |(splitter, at): &(T, usize)| {
-                let order = compare(splitter, value);
-                order.is_lt() | (order.is_eq() & (*at <= index))
-            };
-            parts[splitters.partition_point(below)].push(*value);
-        }
-        let mut run = std::mem::take(&mut parts[team.rank()]);
-        let append = |_, bytes: &[u8]| {
-            run.extend(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>))
+        let (placement, here, mut groups) = (self.0.placement, team.rank(), Vec::new());
+        let reaches = |value: &T, at, (splitter, index): &(T, usize)| {
+            let order = compare(value, splitter);
+            order.is_gt() | (order.is_eq() & (placement.index_at(here, at) >= *index))
         };
-        self.0
-            .begin(team, "DistArray::sort")?
-            .swap_parts(|rank| bytemuck::cast_slice(&parts[rank]), append)?;
-        drop(parts);
-        sort(&mut run);
+        let part = self.local_mut();
+        cut(part, 0..part.len(), &splitters, &reaches, &mut groups);
+        // An empty array has no splitters.
+        groups.resize(team.size(), [0, 0]);
+        let mine = team.all_to_all(&groups)?;
+        let len: usize = mine.iter().map(|group| group[1] - group[0]).sum();
+        let (buffer, _reservation) = region::allocate_private(team, len * size_of::<T>())?;
+
+        let (mut fetch, mut next) = (Group::watched(), buffer.start);
+        for rank in (here + 1..team.size()).chain(0..=here) {
+            let [start, end] = [0, 1].map(|side| mine[rank][side] * size_of::<T>());
+            // SAFETY: the group is inside that member's part, which it leaves alone until the scan, and the
+            // buffer has room for all of them.
+            unsafe {
+                fetch.add(
+                    self.0.region.at(rank, start),
+                    Direction::Get,
+                    next,
+                    Shape::contiguous(end - start),
+                )
+            };
+            next = next.wrapping_add(end - start);
+        }
+        fetch.wait();
+        // SAFETY: the buffer is aligned and filled, and any bytes are a value.
+        let run = unsafe { std::slice::from_raw_parts_mut(buffer.start.cast(), len) };
+        sort(run);
 
         // From here on others write to this part, so it must not be given back to the program half-way.
-        let start = team
-            .scan(run.len(), |a, b| a + b)
-            .unwrap_or_else(|error| job::fatal(error))
-            .unwrap_or(0);
-        // SAFETY: every member is past the scan, so has copied its part out, and the runs do not overlap.
-        unsafe { self.0.transfer_now(Direction::Put, start, 1, &mut run[..]) };
+        let start =
+            team.scan(len, |a, b| a + b).unwrap_or_else(|error| job::fatal(error)).unwrap_or(0);
+        // SAFETY: every member has reached the scan, so has fetched its range, and the runs do not overlap.
+        unsafe { self.0.transfer_now(Direction::Put, start, 1, run) };
         team.barrier().or_else(|error| job::fatal(error))
     }
 }

@@ -1,34 +1,32 @@
 //! The update phase of a distributed array: noting updates, sorting them by owner, and applying them.
 //!
-//! Each step takes several updates abreast, so that it does not wait on the stores of the one before.
+//! Applying waits for memory and sorting does not, so they take turns, a few updates at a time. The cache
+//! misses of the one then pass during the other, and during the program's own work.
+
+use std::collections::VecDeque;
+use std::marker::PhantomData;
 
 use super::Element;
 use super::layout::{self, Placement};
-use crate::Result;
 use crate::team::Round;
-use crate::team::exchange::Lanes;
+use crate::team::bins::{ABREAST, Bins};
+use crate::team::courier::{Courier, Sink};
+use crate::{Result, access};
 
-const ABREAST: usize = 8;
-/// The bytes of notes that are sorted at a time.
-const NOTE_BYTES: usize = 4096;
+/// How many updates ahead their elements are prefetched.
+const LOOKAHEAD: usize = 2 * ABREAST;
+/// The batches that may wait for their turn.
+const BACKLOG: usize = 4;
+
+type Note<V> = (usize, V);
 
 /// Takes the updates of a [`DistArray::update`](crate::DistArray::update), whose type has an example.
 pub struct Updates<'p, V> {
     // A push only notes the update. These few fields stay in registers, which makes that nearly free.
     len: usize,
-    next: *mut (usize, V),
-    end: *mut (usize, V),
-    sorter: Box<Sorter<'p, V>>,
-}
-
-/// Sorts noted updates into their owners' lanes.
-struct Sorter<'p, V> {
-    placement: Placement,
-    /// Whether a part has more elements than four bytes can count.
-    wide: bool,
-    /// Only its spare capacity is used.
-    notes: Vec<(usize, V)>,
-    lanes: Lanes<'p>,
+    next: *mut Note<V>,
+    end: *mut Note<V>,
+    phase: &'p mut dyn Turn<V>,
 }
 
 impl<V: Element> Updates<'_, V> {
@@ -47,112 +45,192 @@ impl<V: Element> Updates<'_, V> {
             note.write((index, value));
             if self.next == self.end {
                 // First, in case applying an update panics.
-                self.next = self.sorter.notes.as_mut_ptr();
-                self.sorter.sort(self.end);
+                self.next = self.end.sub(ABREAST);
+                self.phase.turn(&*self.next.cast());
             }
         }
     }
 }
 
-impl<V: Element> Sorter<'_, V> {
-    /// Sorts the notes before `end`.
+trait Turn<V> {
+    /// Sorts these updates, and applies as many.
     ///
     /// # Safety
-    /// Those notes must have been written, with indices that are in range.
-    #[inline(never)]
-    unsafe fn sort(&mut self, end: *mut (usize, V)) {
-        let (start, placement) = (self.notes.as_ptr(), self.placement);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let (groups, rest) = std::slice::from_raw_parts(start, end.offset_from_unsigned(start))
-                .as_chunks::<ABREAST>();
-            // Each case gets a loop of its own.
-            match (self.wide, placement.cyclic) {
-                (false, false) => self.place(placement, 4, groups),
-                (false, true) => self.place(placement, 4, groups),
-                (true, _) => self.place(placement, 8, groups),
-            }
-            self.place::<1>(placement, if self.wide { 8 } else { 4 }, rest.as_chunks().0);
+    /// The indices must be in range.
+    unsafe fn turn(&mut self, notes: &[Note<V>; ABREAST]);
+}
+
+/// Applies batches of items: an offset of `WIDTH` bytes, then the value.
+struct Applier<'a, T, V, F, const WIDTH: usize> {
+    local: &'a mut [T],
+    apply: F,
+    /// The batch in hand, and how many of its bytes have been applied.
+    batch: Vec<u8>,
+    done: usize,
+    backlog: VecDeque<Vec<u8>>,
+    values: PhantomData<V>,
+}
+
+impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Applier<'_, T, V, F, WIDTH> {
+    const SIZE: usize = WIDTH + size_of::<V>();
+
+    #[inline(always)]
+    fn offset_in(item: &[u8]) -> usize {
+        let mut bytes = [0; 8];
+        bytes[..WIDTH].copy_from_slice(&item[..WIDTH]);
+        u64::from_le_bytes(bytes) as usize
+    }
+
+    #[inline(always)]
+    fn apply_all(local: &mut [T], apply: &mut F, items: &[u8]) {
+        for item in items.chunks_exact(Self::SIZE) {
+            apply(&mut local[Self::offset_in(item)], bytemuck::pod_read_unaligned(&item[WIDTH..]));
         }
     }
 
+    /// Applies a few items. Returns false if that was the end of the batch in hand.
+    #[inline(always)]
+    fn step(&mut self) -> bool {
+        let Some(items) = self.batch.get(self.done..self.done + (LOOKAHEAD + ABREAST) * Self::SIZE)
+        else {
+            self.next_batch();
+            return false;
+        };
+        self.done += ABREAST * Self::SIZE;
+        Self::apply_all(self.local, &mut self.apply, &items[..ABREAST * Self::SIZE]);
+        for item in items[LOOKAHEAD * Self::SIZE..].chunks_exact(Self::SIZE) {
+            access::prefetch(self.local.as_ptr().wrapping_add(Self::offset_in(item)));
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn next_batch(&mut self) {
+        let batch =
+            std::mem::replace(&mut self.batch, self.backlog.pop_front().unwrap_or_default());
+        Self::apply_all(self.local, &mut self.apply, &batch[std::mem::take(&mut self.done)..]);
+    }
+
+    #[inline(never)]
+    fn finish_batch(&mut self) {
+        while self.step() {}
+    }
+}
+
+impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Sink for Applier<'_, T, V, F, WIDTH> {
+    fn take(&mut self, batch: Vec<u8>) -> Result<()> {
+        self.backlog.push_back(batch);
+        if self.backlog.len() > BACKLOG {
+            self.finish_batch();
+        }
+        Ok(())
+    }
+
+    fn catch_up(&mut self) {
+        while !self.batch.is_empty() || !self.backlog.is_empty() {
+            self.finish_batch();
+        }
+    }
+}
+
+struct Phase<'p, T, V, F, const WIDTH: usize> {
+    placement: Placement,
+    bins: Bins,
+    courier: Courier<'p>,
+    applier: Applier<'p, T, V, F, WIDTH>,
+}
+
+impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Phase<'_, T, V, F, WIDTH> {
     /// # Safety
     /// The indices must be in range, and `N` at most `ABREAST`.
     #[inline(always)]
-    unsafe fn place<const N: usize>(
-        &mut self,
-        placement: Placement,
-        width: usize,
-        groups: &[[(usize, V); N]],
-    ) {
-        for notes in groups {
-            let (mut ranks, mut offsets) = ([0; N], [0; N]);
-            for k in 0..N {
-                (ranks[k], offsets[k]) = placement.locate_within(notes[k].0);
+    unsafe fn sort<const N: usize>(&mut self, placement: Placement, notes: &[Note<V>; N]) {
+        // SAFETY: an index's owner is a member, the bins are for such items, and none is left full.
+        let any_full = unsafe {
+            self.bins.push::<N, _>(
+                WIDTH + size_of::<V>(),
+                #[inline(always)]
+                |k| placement.locate_within(notes[k].0),
+                #[inline(always)]
+                |k, offset, to| {
+                    to.copy_from_nonoverlapping((offset as u64).to_le_bytes().as_ptr(), WIDTH);
+                    to.add(WIDTH).cast::<V>().write_unaligned(notes[k].1);
+                },
+            )
+        };
+        if any_full {
+            self.ship_full(notes);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ship_full(&mut self, notes: &[Note<V>]) {
+        // All are emptied first, in case applying an update panics.
+        let mut full = Vec::new();
+        for (rank, _) in notes.iter().map(|note| self.placement.locate_within(note.0)) {
+            if self.bins.is_full(rank) {
+                full.push((rank, self.bins.take(rank)));
             }
-            // SAFETY: an index's owner is a member, and the phase's reach is that many wide items.
-            unsafe {
-                self.lanes.push(ranks, width + size_of::<V>(), |k, to| {
-                    to.copy_from_nonoverlapping((offsets[k] as u64).to_le_bytes().as_ptr(), width);
-                    to.add(width).cast::<V>().write_unaligned(notes[k].1);
-                });
-            }
+        }
+        for (rank, batch) in full {
+self.courier.ship(rank, batch, &mut self.applier);
         }
     }
 }
 
-/// Applies a batch whose offsets have `WIDTH` bytes.
-fn apply_batch<T, V: Element, const WIDTH: usize>(
-    local: &mut [T],
-    batch: &[u8],
-    apply: &mut impl FnMut(&mut T, V),
-) {
-    let size = WIDTH + size_of::<V>();
-    let offset_in = |items: &[u8], k: usize| {
-        let mut bytes = [0; 8];
-        bytes[..WIDTH].copy_from_slice(&items[k * size..][..WIDTH]);
-        u64::from_le_bytes(bytes) as usize
-    };
-    let value_in = |items: &[u8], k: usize| {
-        bytemuck::pod_read_unaligned(&items[k * size + WIDTH..][..size - WIDTH])
-    };
-    let mut groups = batch.chunks_exact(ABREAST * size);
-    for group in &mut groups {
-        let offsets: [usize; ABREAST] = std::array::from_fn(|k| offset_in(group, k));
-        for (k, offset) in offsets.into_iter().enumerate() {
-            apply(&mut local[offset], value_in(group, k));
-        }
-    }
-    for item in groups.remainder().chunks_exact(size) {
-        apply(&mut local[offset_in(item, 0)], value_in(item, 0));
+impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Turn<V> for Phase<'_, T, V, F, WIDTH> {
+    unsafe fn turn(&mut self, notes: &[Note<V>; ABREAST]) {
+        // SAFETY: passed on to the caller.
+        self.placement.specialized(
+            #[inline(always)]
+            |placement| unsafe { self.sort(placement, notes) },
+        );
+        self.applier.step();
     }
 }
 
 /// Runs the phase on this member's part.
-pub(super) fn run<T, V: Element, R>(
+pub(super) fn run<T, V: Element, F: FnMut(&mut T, V), R>(
     round: &Round<'_>,
     placement: Placement,
     local: &mut [T],
-    mut apply: impl FnMut(&mut T, V),
+    apply: F,
     body: impl FnOnce(&mut Updates<'_, V>) -> R,
 ) -> Result<R> {
-    let wide = placement.indices(0).len() > u32::MAX as usize;
-    let mut apply_any = |batch: &[u8]| {
-        (if wide { apply_batch::<T, V, 8> } else { apply_batch::<T, V, 4> })(
-            local, batch, &mut apply,
-        );
-        Ok(())
+    if placement.indices(0).len() > u32::MAX as usize {
+        run_with_width::<T, V, F, R, 8>(round, placement, local, apply, body)
+    } else {
+        run_with_width::<T, V, F, R, 4>(round, placement, local, apply, body)
+    }
+}
+
+#[inline(never)]
+fn run_with_width<T, V: Element, F: FnMut(&mut T, V), R, const WIDTH: usize>(
+    round: &Round<'_>,
+    placement: Placement,
+    local: &mut [T],
+    apply: F,
+    body: impl FnOnce(&mut Updates<'_, V>) -> R,
+) -> Result<R> {
+    let (courier, mut bins) = (Courier::begin(round)?, Bins::default());
+    bins.reset_for_items(placement.members, courier.batch_len, WIDTH + size_of::<V>());
+    let (batch, backlog, values) = Default::default();
+    let applier = Applier::<T, V, F, WIDTH> { local, apply, batch, done: 0, backlog, values };
+    let mut phase = Phase { placement, bins, courier, applier };
+    let mut notes = Vec::with_capacity(ABREAST);
+    let start: *mut Note<V> = notes.as_mut_ptr();
+    let mut updates = Updates {
+        len: placement.len,
+        next: start,
+        end: start.wrapping_add(ABREAST),
+        phase: &mut phase,
     };
-    Lanes::run(round, ABREAST * (8 + size_of::<V>()), &mut apply_any, |lanes| {
-        let count = (NOTE_BYTES / size_of::<(usize, V)>()).max(1).next_multiple_of(ABREAST);
-        let mut sorter =
-            Box::new(Sorter { placement, wide, notes: Vec::with_capacity(count), lanes });
-        let next = sorter.notes.as_mut_ptr();
-        let mut updates =
-            Updates { len: placement.len, next, end: next.wrapping_add(count), sorter };
-        let result = body(&mut updates);
-        // SAFETY: `push` wrote the notes, and checked their indices.
-        unsafe { updates.sorter.sort(updates.next) };
-        (updates.sorter.lanes, result)
-    })
+    let result = body(&mut updates);
+    // SAFETY: `push` wrote the notes, and checked their indices.
+    unsafe {
+        notes.set_len(updates.next.offset_from_unsigned(start));
+        notes.iter().for_each(|note| phase.sort(placement, std::array::from_ref(note)));
+    }
+    phase.courier.finish(&mut phase.bins, &mut phase.applier).map(|()| result)
 }

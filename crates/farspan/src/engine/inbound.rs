@@ -14,6 +14,7 @@ impl Engine {
     pub(super) fn handle(&mut self, from: usize, packet: &[u8]) {
         let mut reader = Reader(packet);
         while !reader.0.is_empty() {
+            access::prefetch(reader.address_ahead());
             let (kind, detail, value) = reader.header();
             let address = value as *mut u8;
             match kind {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use super::record::{Kind, Topic, WORD, header};
-use super::{Engine, SlotId, Then};
+use super::{Engine, Shared, SlotId, Then};
 use crate::job;
 use crate::transport::PACKET;
 
@@ -30,19 +30,19 @@ enum Sealed {
     Stream(Vec<u8>, usize),
 }
 
-/// The last `Words` record of an open packet: the address and the place that follow it, and its count.
+/// The last `Words` record of an open packet: the address and the place that follow it, and where its count is.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Run {
     pub address: u64,
     pub end: usize,
-    pub words: u8,
+    pub count_at: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Peer {
     pub run: Run,
     pub open: Vec<u8>,
-    /// What `open` may still take. A request counts as its answer if that is longer.
+    /// What `open` may still take. A request counts as a share of its answer if that is longer.
     room: usize,
     sealed: VecDeque<Sealed>,
     /// Whether it is in `Outboxes::waiting`.
@@ -52,7 +52,7 @@ pub(super) struct Peer {
     /// Whether unordered operations have been appended since the last `Sync`.
     unsynced: bool,
     /// Whether it is in `Outboxes::touched`.
-    touched: bool,
+    pub touched: bool,
     /// Where the answers to its outstanding requests go, oldest first.
     pub answers: VecDeque<*mut u8>,
     /// The long message that it is sending here: its envelope, its length and the bytes so far.
@@ -90,6 +90,32 @@ impl Outboxes {
 
     pub fn window_is_open(&self) -> bool {
         self.unacknowledged < WINDOW
+    }
+}
+
+impl Shared {
+    /// Has `write` add an unordered operation of `len` bytes to the packet for `to`, and leaves it to the timer.
+    #[inline(always)]
+    pub(super) fn pack(&self, to: usize, len: usize, write: impl FnOnce(&mut Peer)) {
+        // After the first of a burst there is nothing to keep track of.
+        if let Some(mut engine) = self.engine.try_lock()
+            && engine.watchdog.is_due()
+            && let Some(peer) = engine.outboxes.peers.get_mut(to)
+            && peer.unsynced
+            && peer.room >= len
+        {
+            (peer.room, peer.urgent) = (peer.room - len, true);
+            return write(peer);
+        }
+        self.pack_first(to, len, write);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pack_first(&self, to: usize, len: usize, write: impl FnOnce(&mut Peer)) {
+        let mut engine = self.lock();
+        write(engine.reserve_unordered(to, len));
+        engine.leave();
     }
 }
 

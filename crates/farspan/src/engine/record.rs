@@ -4,6 +4,7 @@
 use farspan_fabric::{Atomic, AtomicOp, AtomicType};
 
 pub(super) const WORD: usize = 8;
+const LOOKAHEAD: usize = 48 * WORD;
 
 /// Declares an enum of bytes together with its decoder.
 macro_rules! byte_enum {
@@ -100,6 +101,13 @@ impl<'p> Reader<'p> {
     pub fn header(&mut self) -> (Kind, u8, u64) {
         let word = u64::from_le(self.word());
         (Kind::decode(word as u8), (word >> 8) as u8, word >> 16)
+    }
+
+    /// What would be the address of a record some way ahead. In a run of short records, it is one.
+    #[inline(always)]
+    pub fn address_ahead(&self) -> *const u8 {
+        let word = self.0.get(LOOKAHEAD..).and_then(<[u8]>::first_chunk);
+        word.map_or(self.0.as_ptr(), |&word| (u64::from_le_bytes(word) >> 16) as *const u8)
     }
 
     /// A length is the detail, or the next word if that is zero.

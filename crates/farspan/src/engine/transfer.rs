@@ -5,12 +5,16 @@
 
 use farspan_fabric::{Atomic, AtomicType, Direction, Window};
 
-use super::outbound::{ROOM, Run};
+use super::outbound::{Peer, ROOM};
 use super::record::{self, Kind, WORD, header};
-use super::{Engine, Guard, Rest, SlotId, Then};
+use super::{Engine, Guard, Rest, Shared, SlotId, Then};
 
-/// The longest put or get that is packed.
+/// Puts and gets up to this long are packed on any provider.
 pub(crate) const PACK_LIMIT: usize = 4096;
+/// The same where the provider's RMA is itself a message, whose fixed cost outweighs copying this much.
+const SOFTWARE_PACK_LIMIT: usize = 16 << 10;
+/// A packet's requests ask for at most this many packets of answers.
+const ANSWER_RATIO: usize = 4;
 /// Starting transfers pauses while this many native ones are unfinished.
 const MAX_NATIVE: usize = 4096;
 
@@ -33,7 +37,67 @@ pub(super) struct Transfers {
     honoured: u64,
 }
 
+const fn get_charge(len: usize) -> usize {
+    2 * WORD + len / ANSWER_RATIO
+}
+
+impl Peer {
+    #[inline(always)]
+    fn add_get(&mut self, address: u64, to: *mut u8, len: usize) {
+        record::write_access(&mut self.open, Kind::Get, address, len);
+        self.answers.push_back(to);
+    }
+
+    /// A word that continues the record before it joins that record.
+    #[inline(always)]
+    fn add_word(&mut self, address: u64, word: [u8; WORD]) {
+        let (len, run) = (self.open.len(), &mut self.run);
+        if (run.address, run.end) == (address, len) && self.open[run.count_at] < u8::MAX {
+            self.open[run.count_at] += 1;
+            self.open.extend_from_slice(&word);
+        } else {
+            // The count is the second byte of the record.
+            run.count_at = len + 1;
+            self.open.extend_from_slice([header(Kind::Words, 1, address), word].as_flattened());
+        }
+        (run.address, run.end) = (address + WORD as u64, self.open.len());
+    }
+}
+
+/// The commonest unordered operations, which are complete at the next fence.
+impl Shared {
+    #[inline(always)]
+    pub fn put_word(&self, Target { locale, address, .. }: Target, word: [u8; WORD]) {
+        self.pack(locale, 2 * WORD, move |peer| peer.add_word(address, word));
+    }
+
+    /// # Safety
+    /// `to` must stay valid for a word until then.
+    #[inline(always)]
+    pub unsafe fn get_word(&self, Target { locale, address, .. }: Target, to: *mut u8) {
+        self.pack(locale, get_charge(WORD), move |peer| peer.add_get(address, to, WORD));
+    }
+
+    /// An atomic operation that fetches nothing, by the CPU of `actor`, at an address of its own.
+    #[inline(always)]
+    pub fn apply_later(&self, actor: usize, address: u64, atomic: Atomic) {
+        self.pack(actor, 3 * WORD, move |peer| {
+            record::write_atomic(&mut peer.open, address, atomic, false)
+        });
+    }
+}
+
 impl Engine {
+    /// Whether a put or get of `len` bytes should be packed. One that is `alone` will have no company.
+    pub fn should_pack(&mut self, len: usize, alone: bool) -> bool {
+        match (self.network().endpoint.is_software(), alone) {
+            (true, false) => len <= SOFTWARE_PACK_LIMIT,
+            // Unlike RMA, a message tells its target that there is traffic, and keeps it polling.
+            (true, true) => len <= PACK_LIMIT,
+            (false, _) => len <= PACK_LIMIT && !alone,
+        }
+    }
+
     #[inline(always)]
     pub fn pack_put(&mut self, target: Target, bytes: &[u8]) {
         let packet = &mut self.reserve_unordered(target.locale, 2 * WORD + bytes.len()).open;
@@ -41,31 +105,11 @@ impl Engine {
         packet.extend_from_slice(bytes);
     }
 
-    /// A put of one word. One that continues the record before it joins that record.
-    #[inline(always)]
-    pub fn pack_word(&mut self, target: Target, word: [u8; WORD]) {
-        let peer = self.reserve_unordered(target.locale, 2 * WORD);
-        let (len, Run { address, end, words }) = (peer.open.len(), peer.run);
-        let words = if (address, end) == (target.address, len) && words < u8::MAX {
-            // The count is the second byte of the record.
-            peer.open[len - WORD * usize::from(words) - WORD + 1] = words + 1;
-            peer.open.extend_from_slice(&word);
-            words + 1
-        } else {
-            peer.open
-                .extend_from_slice([header(Kind::Words, 1, target.address), word].as_flattened());
-            1
-        };
-        peer.run = Run { address: target.address + WORD as u64, end: peer.open.len(), words };
-    }
-
     /// # Safety
     /// `to` must stay valid for `len` bytes until the get is confirmed.
     #[inline(always)]
     pub unsafe fn pack_get(&mut self, target: Target, to: *mut u8, len: usize) {
-        let peer = self.reserve_unordered(target.locale, 2 * WORD + len);
-        record::write_access(&mut peer.open, Kind::Get, target.address, len);
-        peer.answers.push_back(to);
+        self.reserve_unordered(target.locale, get_charge(len)).add_get(target.address, to, len);
     }
 
     /// Gets the elements of `size` bytes (at most [`PACK_LIMIT`]) at these indices from `target`.
@@ -76,14 +120,15 @@ impl Engine {
         &mut self,
         target: Target,
         size: usize,
-        indices: &[u32],
+        indices: &[[u8; 4]],
         mut to: *mut u8,
     ) {
         for part in indices.chunks((ROOM - 3 * WORD) / size.max(4)) {
-            let peer = self.reserve_unordered(target.locale, 3 * WORD + part.len() * size.max(4));
+            let charge = (4 * part.len()).max(size * part.len() / ANSWER_RATIO);
+            let peer = self.reserve_unordered(target.locale, 3 * WORD + charge);
             peer.open.extend_from_slice(&header(Kind::Gather, 0, target.address));
             peer.open.extend_from_slice(bytemuck::bytes_of(&[size as u64, part.len() as u64]));
-            peer.open.extend_from_slice(bytemuck::cast_slice(part));
+            peer.open.extend_from_slice(part.as_flattened());
             peer.answers.push_back(to);
             to = to.wrapping_add(part.len() * size);
         }
@@ -233,9 +278,13 @@ impl Guard<'_> {
     }
 
     /// Makes transfers that start later take effect after earlier ones to the same locale. Packed ones
-    /// do so anyway, so this waits only when a native one is involved.
+    /// do so anyway, so this waits only when a native one is involved, or a store might overtake one.
     pub fn order(mut self) {
-        if self.transfers.native > 0 { self.fence() } else { self.transfers.orders += 1 }
+        if self.transfers.native > 0 || self.outboxes.peers[crate::job::get().here].touched {
+            self.fence()
+        } else {
+            self.transfers.orders += 1
+        }
     }
 
     /// Honours an earlier [`order`](Self::order), before a native operation. The caller must not hold a

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::slots::Slot;
 use super::{Engine, Guard, Shared, SlotId};
 
-/// Polls of shared memory between readings of the clock.
+/// Polls between readings of the clock.
 const POLLS: u32 = 16;
 const SPIN: Duration = Duration::from_micros(40);
 /// The time without events after which a thread sleeps. It doubles while sleeps turn out to be brief.
@@ -157,9 +157,9 @@ impl Guard<'_> {
         self.attend(now);
         let mut engine = self;
         loop {
-            // Reading the clock costs more than polling shared memory does.
+            // Reading the clock costs as much as a poll, or more.
             let mut active = false;
-            let polls = if engine.network.is_some() || pace.habits.sharing > 0 { 1 } else { POLLS };
+            let polls = if pace.habits.sharing > 0 { 1 } else { POLLS };
             let done = (0..polls).any(|_| {
                 active |= engine.poll();
                 ready(&mut engine)

@@ -53,6 +53,12 @@ impl Watchdog {
         self.due = Some(now + delay);
     }
 
+    /// Whether somebody will poll soon.
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        self.due.is_some()
+    }
+
     /// Makes sure that somebody polls soon.
     #[inline(always)]
     pub fn remind(&mut self) {

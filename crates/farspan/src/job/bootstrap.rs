@@ -7,7 +7,7 @@ use farspan_pmi::client::Client;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Transport;
-use super::{Counters, Job, Member, Settings, fabric};
+use super::{Counters, Job, Member, Settings, fabric, lifeline};
 use crate::engine::{Engine, Shared};
 use crate::os::{self, Alarm, Code};
 use crate::transport::{Network, Node, NodeAddress, Token};
@@ -22,6 +22,8 @@ struct Card {
     transport: Transport,
     address: NodeAddress,
     build: u64,
+    /// Whether Farspan's launcher started it, which ends the job if it dies.
+    supervised: bool,
     /// Only locale 0's are used: the job's token, and a number that providers may publish.
     random: (Token, u128),
 }
@@ -87,6 +89,7 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
         transport: settings.transport,
         address: node.address(alarm),
         build: Code::get().build,
+        supervised: std::env::var_os("FARSPAN_NODE_RANK").is_some(),
         random: random.into(),
     };
     let cards = exchange(&mut starter, &card)?;
@@ -100,6 +103,9 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
     let (mut network, mut provider, mut network_atomics) = (None, None, 0);
     if !members.iter().all(near) {
         let joined = fabric::join(&mut starter, &settings, &members, public)?;
+        if cards.iter().any(|card| !card.supervised) {
+            lifeline::start(&mut starter, &members, joined.endpoint.ip())?;
+        }
         network = Some(Network::new(joined.endpoint, token, here, locales));
         (provider, network_atomics) = (Some(joined.provider), joined.atomics);
     } else if here == 0 && settings.verbosity > 0 {

@@ -55,6 +55,17 @@ fn all_or_first_failure<T>(
     outcomes.into_iter().enumerate().map(named).collect()
 }
 
+fn check_versions(offers: &[Offer], members: &[Member]) -> Result<()> {
+    let Some(odd) = offers.iter().position(|offer| offer.version != offers[0].version) else {
+        return Ok(());
+    };
+    Err(Error::Start(format!(
+        "locale 0 on {} has libfabric {}, but locale {odd} on {} has {}; releases do not reliably work \
+         together, so point LD_LIBRARY_PATH at the same one everywhere",
+        members[0].host, offers[0].version, members[odd].host, offers[odd].version
+    )))
+}
+
 /// The choices to try, in order: locale 0's providers, each first on the networks that all locales have,
 /// then on whichever network each locale prefers.
 fn agree(offers: &[Offer]) -> Vec<(&str, Option<&str>)> {
@@ -92,13 +103,7 @@ pub(super) fn join(
     });
     let offers = all_or_first_failure(exchange(starter, &offer)?, members).map_err(Error::Start)?;
     let survey = survey.map_err(start_error)?;
-    if let Some(odd) = offers.iter().position(|offer| offer.version != offers[0].version) {
-        return Err(Error::Start(format!(
-            "locale 0 on {} has libfabric {}, but locale {odd} on {} has {}; releases do not reliably work \
-             together, so point LD_LIBRARY_PATH at the same one everywhere",
-            members[0].host, offers[0].version, members[odd].host, offers[odd].version
-        )));
-    }
+    check_versions(&offers, members)?;
     let mut failures = Vec::new();
     for (provider, network) in agree(&offers) {
         let matches = |found: &&Candidate| {
@@ -145,7 +150,7 @@ pub(super) fn join(
                 endpoint.address_text().map_err(start_error)?
             ));
         }
-        return Ok(Joined { endpoint, provider: provider.to_owned(), atomics });
+        return Ok(Joined { endpoint, provider: candidate.label().to_owned(), atomics });
     }
     let mut message = String::from(
         "no libfabric provider works on every locale; see `farspan doctor -vv` on each node",
@@ -243,6 +248,17 @@ mod tests {
             version: "2.0".into(),
             choices: choices.iter().map(|&(a, b)| (a.into(), b.into())).collect(),
         }
+    }
+
+    #[test]
+    fn a_locale_with_another_release_is_named() {
+        let members =
+            ["a", "b", "c"].map(|host| Member { host: host.into(), process: 1, node: 0, build: 0 });
+        let mut offers = [offer(&[]), offer(&[]), offer(&[])];
+        assert!(check_versions(&offers, &members).is_ok());
+        offers[2].version = "1.17".into();
+        let said = check_versions(&offers, &members).unwrap_err().to_string();
+        assert!(said.contains("has libfabric 2.0, but locale 2 on c has 1.17"), "{said}");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod bootstrap;
 mod fabric;
 mod lifecycle;
+mod lifeline;
 mod settings;
 mod stats;
 

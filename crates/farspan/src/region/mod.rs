@@ -3,6 +3,7 @@
 
 mod remote;
 
+use std::num::NonZeroU64;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
@@ -42,6 +43,10 @@ pub(crate) struct Part {
     /// Where it is mapped, or null if it is on another node.
     pub mapped: *mut u8,
     pub target: Target,
+    /// The locale whose CPU does deferred atomics on it, and its address there, if they are packed. Beside a
+    /// network those on mapped parts are packed too, for this locale: it then overlaps their cache misses,
+    /// and the program has no branch to mispredict.
+    pub actor: Option<(u32, NonZeroU64)>,
     pub len: usize,
 }
 
@@ -203,8 +208,14 @@ impl Own {
         // Counting costs nothing when it is off, because it is done on the slow path.
         let direct = if job.counters.is_none() { mapped } else { null_mut() };
         let window = Window { address: advert.window.0, key: advert.window.1 };
+        let (actor, address) =
+            if mapped.is_null() { (locale, advert.address) } else { (job.here, mapped as u64) };
+        let packs = job.provider.is_some() && job.network_atomics == 0 && job.counters.is_none();
         Ok(Part {
             direct,
+            actor: NonZeroU64::new(address)
+                .filter(|_| packs)
+                .map(|address| (actor as u32, address)),
             direct_atomic: if job.network_atomics == 0 { direct } else { null_mut() },
             mapped,
             target: Target { locale, address: advert.address, window },

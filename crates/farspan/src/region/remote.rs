@@ -130,9 +130,7 @@ impl Remote<'_> {
             // SAFETY: passed on to the caller.
             return unsafe { access::write(self.pointer(), word.as_ptr(), 8) };
         }
-        let mut engine = job.engine.lock();
-        engine.pack_word(self.target(), word);
-        engine.leave();
+        job.engine.put_word(self.target(), word);
     }
 
     #[inline(never)]
@@ -143,10 +141,8 @@ impl Remote<'_> {
             // SAFETY: passed on to the caller.
             return unsafe { access::read(to, self.pointer(), 8) };
         }
-        let mut engine = job.engine.lock();
         // SAFETY: passed on to the caller.
-        unsafe { engine.pack_get(self.target(), to, 8) };
-        engine.leave();
+        unsafe { job.engine.get_word(self.target(), to) };
     }
 
     #[inline(never)]
@@ -217,6 +213,16 @@ impl Remote<'_> {
     pub unsafe fn atomic(self, atomic: Atomic, result: *mut u8, completion: Completion) {
         // SAFETY: passed on to the caller.
         unsafe {
+            if completion == Completion::Deferred
+                && result.is_null()
+                && let Some((actor, start)) = self.part.actor
+            {
+                return job::get().engine.apply_later(
+                    actor as usize,
+                    start.get() + self.offset as u64,
+                    atomic,
+                );
+            }
             if self.part.direct_atomic.is_null() {
                 return self.atomic_indirectly(atomic, result, completion);
             }
@@ -313,8 +319,8 @@ impl Group {
                     Completion::Deferred
                 });
             }
-            let packed = size <= PACK_LIMIT && !(self.blocking && count == 1);
             let mut engine = job.engine.lock();
+            let packed = engine.should_pack(size, self.blocking && count == 1);
             if !packed && self.slot.is_none() {
                 engine = engine.ready_for_native();
             }
@@ -336,22 +342,24 @@ impl Group {
         }
     }
 
-    /// Gets the elements of `size` bytes (at most [`PACK_LIMIT`]) at `indices` from a part on another node.
+    /// Gets elements of `size` bytes (at most [`PACK_LIMIT`]) from a part on another node. Each piece has
+    /// their indices, and the buffer for them.
     ///
     /// # Safety
     /// As for [`add`](Self::add).
-    pub unsafe fn add_gather(
+    pub unsafe fn add_gather<'i>(
         &mut self,
         start: Remote<'_>,
         size: usize,
-        indices: &[u32],
-        to: *mut u8,
+        pieces: impl Iterator<Item = (&'i [[u8; 4]], *mut u8)>,
     ) {
         let (job, target) = (job::get(), start.target());
-        job.count(Activity::Get, target.locale, size * indices.len());
         let mut engine = job.engine.lock();
-        // SAFETY: passed on to the caller.
-        unsafe { engine.pack_gather(target, size, indices, to) };
+        for (indices, to) in pieces {
+            job.count(Activity::Get, target.locale, size * indices.len());
+            // SAFETY: passed on to the caller.
+            unsafe { engine.pack_gather(target, size, indices, to) };
+        }
         self.added(engine, Some(target.locale));
     }
 

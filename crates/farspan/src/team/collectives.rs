@@ -1,17 +1,17 @@
 //! The collectives. Each is one sweep along the team's schedule, with its own cargo.
 
 use std::any::type_name;
-use std::borrow::Cow;
+
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::round::{Cargo, FIRST_TAG, Round};
+use super::round::{Cargo, Round};
 use super::schedule::{Action, Step};
 use super::{Team, mix};
 use crate::call::{decode, encode};
-use crate::{Result, Wire, job};
+use crate::{Result, Wire};
 
 /// Plain data that travels as its bytes.
 struct Plain<T>(Vec<T>);
@@ -70,12 +70,7 @@ struct Fold<'t, T, F> {
 impl<T: Wire, F: FnMut(T, T) -> T> Cargo for Fold<'_, T, F> {
     fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
         let Some(root) = self.root else { return pack(self.value.as_ref()) };
-        let unit = |rank| self.team.schedule.unit_of(rank);
-        let towards_root = match step.action {
-            Action::Across(bit) => unit(step.peer) & bit == unit(root) & bit,
-            Action::ToChild => step.beneath.contains(&root),
-            _ => true,
-        };
+        let towards_root = self.team.schedule.leads_to(step, root);
         pack(self.value.take_if(|_| towards_root).as_ref())
     }
 
@@ -212,34 +207,6 @@ impl Round<'_> {
             || decode::<(bool, T)>(&spread.bytes).map(|(_, value)| value).map_err(blame),
             Ok,
         )
-    }
-
-    /// Sends `parts[rank]` to each other member, and hands what each sent here to `take`.
-    pub fn swap_parts<'p>(
-        &self,
-        part: impl Fn(usize) -> &'p [u8],
-        mut take: impl FnMut(usize, &[u8]),
-    ) -> Result<()> {
-        let team = self.team;
-        let mut engine = job::engine();
-        // Starting from the next rank keeps all from sending to the same one at once.
-        for rank in (team.rank + 1..team.size()).chain(0..team.rank) {
-            self.post(&mut engine, rank, FIRST_TAG, Cow::Borrowed(part(rank)));
-        }
-        engine.dispatch();
-        take(team.rank, part(team.rank));
-        for rank in (0..team.rank).rev().chain((team.rank + 1..team.size()).rev()) {
-            let from = team.members[rank];
-            take(
-                rank,
-                &self
-                    .receive(job::engine(), |letter| {
-                        letter.tag == FIRST_TAG && letter.from == from
-                    })?
-                    .bytes,
-            );
-        }
-        Ok(())
     }
 }
 
@@ -424,29 +391,5 @@ impl Team {
             .begin("all_gather_slices", type_name::<T>(), 0)?
             .gather_slices(values, None)?
             .expect(EVERYONE))
-    }
-
-    /// Sends `parts[rank]` to each member, and returns what each sent here. Lengths may differ.
-    ///
-    /// ```
-    /// farspan::run_spmd(|team| {
-    ///     let parts: Vec<_> = (0..team.size()).map(|to| vec![team.rank(); to + 1]).collect();
-    ///     assert_eq!(team.all_to_all(&parts)?[0], vec![0; team.rank() + 1]);
-    ///     Ok(())
-    /// })?;
-    /// # Ok::<(), farspan::Error>(())
-    /// ```
-    #[track_caller]
-    pub fn all_to_all<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
-        assert_eq!(parts.len(), self.size(), "all_to_all takes one part for each member");
-        let parts: Vec<&[u8]> =
-            parts.iter().map(|part| bytemuck::cast_slice(part.as_ref())).collect();
-        let mut received = vec![Vec::new(); self.size()];
-        let round = self.begin("all_to_all", type_name::<T>(), 0)?;
-        round.swap_parts(
-            |rank| parts[rank],
-            |rank, bytes| received[rank] = bytemuck::pod_collect_to_vec(bytes),
-        )?;
-        Ok(received)
     }
 }

@@ -1,6 +1,9 @@
 //! Teams: ordered sets of locales that make collective calls together.
 
+mod all_to_all;
+pub(crate) mod bins;
 mod collectives;
+pub(crate) mod courier;
 pub(crate) mod exchange;
 mod post;
 mod round;

@@ -76,9 +76,14 @@ impl Schedule {
         Schedule { steps, leaders }
     }
 
-    /// The number of the exchanging unit that `rank` is under.
-    pub fn unit_of(&self, rank: usize) -> usize {
-        self.leaders.partition_point(|&leader| leader <= rank) - 1
+    /// Whether something that is for `rank` must go with this step's letter.
+    pub fn leads_to(&self, step: &Step, rank: usize) -> bool {
+        let unit = |rank| self.leaders.partition_point(|&leader| leader <= rank) - 1;
+        match step.action {
+            Action::Across(bit) => unit(step.peer) & bit == unit(rank) & bit,
+            Action::ToChild => step.beneath.contains(&rank),
+            _ => true,
+        }
     }
 }
 

@@ -51,6 +51,28 @@ fn updates_and_gathers_match_a_plain_vector() {
     });
 }
 
+/// Values of each size make batches of another shape.
+#[test]
+fn updates_carry_values_of_any_size() {
+    fn check<const WORDS: usize>(team: &Team, count: usize) -> Result<()> {
+        let mut sums = DistArray::<u64>::zeroed(team, Cyclic(1000))?;
+        let add_up =
+            |sum: &mut u64, value: [u16; WORDS]| *sum += value.map(u64::from).iter().sum::<u64>();
+        sums.update(team, add_up, |updates| {
+            (0..count).for_each(|n| updates.push(n % 1000, [(n % 1000) as u16; WORDS]));
+        })?;
+        let each = team.size() * count / 1000 * WORDS;
+        assert!(sums.iter().all(|(i, &sum)| sum == (i * each) as u64), "{WORDS} words");
+        Ok(())
+    }
+    everywhere(2, |team| {
+        check::<1>(team, 200_000)?;
+        check::<13>(team, 20_000)?;
+        check::<14>(team, 20_000)?;
+        check::<2500>(team, 1000)
+    });
+}
+
 #[test]
 fn aggregation_stays_bounded_when_the_owner_is_slow() {
     everywhere(3, |team| {

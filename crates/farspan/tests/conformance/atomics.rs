@@ -5,6 +5,22 @@ use farspan::{AtomicArray, Block};
 use crate::on_both_paths;
 
 #[test]
+fn a_store_does_not_overtake_an_atomic_that_was_ordered_before_it() {
+    on_both_paths(3, |team| {
+        let array = AtomicArray::<u64>::zeroed(team, Block(9))?;
+        for owner in 0..3 {
+            let cell = array.at(3 * owner + team.rank());
+            cell.unordered().add(1);
+            farspan::raw::order();
+            cell.store(10);
+        }
+        team.barrier()?;
+        assert_eq!(array.to_local(), [10; 3]);
+        Ok(())
+    });
+}
+
+#[test]
 fn every_operation_on_every_type() {
     on_both_paths(3, |team| {
         let next = (team.rank() + 1) % 3;

@@ -20,7 +20,8 @@ fn check_all(team: &Team) -> Result<()> {
         assert_eq!(team.reduce(root, name(me), join)?, (me == root).then(|| names(size)));
         assert_eq!(team.gather(root, me)?, (me == root).then(|| (0..size).collect()));
     }
-    for len in [0, 3, 20_000] {
+    // At 200, some parts of the all-to-all ride along and some go apart.
+    for len in [0, 3, 200, 20_000] {
         let mut values = vec![me as u64 + 1; len];
         team.all_reduce_slice(&mut values, |a, b| a + b)?;
         assert!(values == vec![(size * (size + 1) / 2) as u64; len]);

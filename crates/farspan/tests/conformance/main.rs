@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use farspan::{Report, Result, Team, Test};
 
 fn transports() -> Vec<String> {
-    let list =
-        std::env::var("FARSPAN_TEST_TRANSPORTS").unwrap_or("shared,tcp,udp;ofi_rxd,mixed".into());
+    let list = std::env::var("FARSPAN_TEST_TRANSPORTS")
+        .unwrap_or("shared,tcp,tcp;ofi_rxm,udp;ofi_rxd,mixed".into());
     list.split(',').map(str::to_owned).collect()
 }
 
@@ -47,11 +47,13 @@ fn from_first(locales: usize, program: impl Fn() -> Result<()>) {
     jobs(locales).for_each(|job| job.run_main(|| farspan::run(&program)));
 }
 
-/// The same, with atomics done by the CPU and, where it has usable ones, by the network.
+/// The same, with atomics done by the CPU and, where it has usable ones, by the network. tcp has
+/// them only through `ofi_rxm`.
 fn on_both_paths(locales: usize, program: impl Fn(&Team) -> Result<()>) {
     everywhere(locales, &program);
-    for transport in
-        transports().iter().filter(|&name| name != "shared" && !name.ends_with("ofi_rxd"))
+    for transport in transports()
+        .iter()
+        .filter(|&name| !["shared", "tcp"].contains(&name.as_str()) && !name.ends_with("ofi_rxd"))
     {
         job(locales, transport).env("FARSPAN_ATOMICS", "network").run(&program);
     }

@@ -1,12 +1,12 @@
 //! What is particular to libfabric, tested on tcp.
 
 use std::io::Write;
-use std::net::{SocketAddrV4, TcpStream};
+use std::net::{SocketAddrV4, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use farspan::{Block, SharedArray, locale, on};
+use farspan::{Block, Result, SharedArray, Team, locale, on};
 use farspan_fabric::Query;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -77,36 +77,66 @@ fn unordered_operations_to_a_stopped_locale_wait_for_it() {
     });
 }
 
+/// Runs `program` under a starter that does not notice locale 1 ending.
+fn unsupervised(program: impl Fn(&Team) -> Result<()>) -> Result<()> {
+    // While something holds the starter's socket open, the starter sees no death. The holder starts
+    // first, so that it inherits none of the provider's sockets, and waits for locale 1's parent.
+    if std::env::var("PMI_RANK").is_ok_and(|rank| rank == "1") {
+        let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
+        let parent = format!("--pid={}", std::os::unix::process::parent_id());
+        let mut holder = Command::new("tail");
+        holder
+            .args([&parent, "-f", "/dev/null"])
+            .stdin(socket)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        std::mem::forget(holder.spawn()?);
+    }
+    farspan::run_spmd(program)
+}
+
 #[test]
-fn a_locale_that_dies_in_a_transfer_is_named_with_no_help_from_the_starter() {
-    let program = |team: &farspan::Team| {
-        let array = SharedArray::<u8>::zeroed(team, Block(2 << 20))?;
-        let process = team.broadcast(1, std::process::id)?;
-        if team.rank() == 0 {
-            let stopped = std::mem::ManuallyDrop::new(Stopped::new(process));
-            let read = array.start_read(1 << 20, vec![0; 1 << 20]);
-            kill_process(stopped.0, Signal::KILL).unwrap();
-            read.wait()?;
-        }
-        team.barrier()
-    };
+fn a_locale_that_dies_is_named_with_no_help_from_the_starter() {
+    for in_a_transfer in [true, false] {
+        let program = |team: &Team| {
+            let array = SharedArray::<u8>::zeroed(team, Block(2 << 20))?;
+            let process = team.broadcast(1, std::process::id)?;
+            if team.rank() == 0 {
+                let stopped = std::mem::ManuallyDrop::new(Stopped::new(process));
+                let _read = in_a_transfer.then(|| array.start_read(1 << 20, vec![0; 1 << 20]));
+                kill_process(stopped.0, Signal::KILL).unwrap();
+            }
+            team.barrier()
+        };
+        job(2, "tcp").check(|| unsupervised(program), fails_saying(&["lost locale 1 on", "ended"]));
+    }
+}
+
+#[test]
+fn all_locales_move_on_when_a_provider_fails_to_open_on_one() {
     let main = || {
-        // While something holds the starter's socket open, the starter sees no death. The holder starts
-        // first, so that it inherits none of the provider's sockets, and waits for locale 1's parent.
+        let taken = TcpListener::bind("127.0.0.1:0")?;
         if std::env::var("PMI_RANK").is_ok_and(|rank| rank == "1") {
-            let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
-            let parent = format!("--pid={}", std::os::unix::process::parent_id());
-            let mut holder = Command::new("tail");
-            holder
-                .args([&parent, "-f", "/dev/null"])
-                .stdin(socket)
-                .stdout(Stdio::null())
-                .stderr(Stdio::null());
-            std::mem::forget(holder.spawn()?);
+            for name in ["TCP_PORT_LOW", "TCP_PORT_HIGH", "NET_PORT_LOW", "NET_PORT_HIGH"] {
+                // SAFETY: the harness's only other thread is waiting for this one.
+                unsafe {
+                    std::env::set_var(
+                        format!("FI_{name}_RANGE"),
+                        taken.local_addr()?.port().to_string(),
+                    )
+                };
+            }
         }
-        farspan::run_spmd(program)
+        farspan::run_spmd(|team| {
+            assert_eq!(locale(1 - team.rank()).transport(), "udp;ofi_rxd");
+            Ok(())
+        })
     };
-    job(2, "tcp").check(main, fails_saying(&["lost locale 1 on", "has probably ended"]));
+    let test = farspan::Test::new(2).env("FARSPAN_TRANSPORT", "fabric").env("FARSPAN_VERBOSE", "1");
+    test.env("FI_PROVIDER", "tcp,net,udp,ofi_rxm,ofi_rxd").check(main, |report| {
+        assert_eq!(report.failure, None, "{}", report.output);
+        says(&report.output, &["passed over tcp;ofi_rxm on lo", "locale 1 on", "cannot "]);
+    });
 }
 
 /// The addresses on which this process listens for TCP.
@@ -142,9 +172,9 @@ fn a_job_on_one_node_never_loads_libfabric_or_listens() {
 }
 
 /// Sends, from an endpoint that is not the job's, packets that are right in everything but their token.
-fn send_without_the_token(target: SocketAddrV4, victim: u64) {
+fn send_without_the_token(provider: &str, target: SocketAddrV4, victim: u64) {
     let query =
-        Query { provider: Some("tcp".into()), one_host: true, peers: 2, ..Query::default() };
+        Query { provider: Some(provider.into()), one_host: true, peers: 2, ..Query::default() };
     let mut stranger = farspan_fabric::survey(&query).unwrap().candidates[0].open(2).unwrap();
     let mut address = stranger.address().unwrap();
     address[2..4].copy_from_slice(&target.port().to_be_bytes());
@@ -165,7 +195,14 @@ fn send_without_the_token(target: SocketAddrV4, victim: u64) {
 
 #[test]
 fn strangers_run_nothing_and_corrupt_nothing() {
-    job(2, "tcp").run(|team| {
+    for provider in ["tcp", "tcp;ofi_rxm"] {
+        meet_strangers(provider);
+    }
+}
+
+fn meet_strangers(provider: &str) {
+    // As under the launcher, where the provider's port is the only one.
+    job(2, provider).env("FARSPAN_NODE_RANK", "0").run(|team| {
         let region = farspan::raw::Region::allocate(team, 4096, farspan::raw::Commit::Lazily)?;
         let (ports, victim) = team.broadcast(1, || (listening(), region.local() as u64))?;
         assert!(!ports.is_empty() && ports.iter().all(|port| port.ip().is_loopback()), "{ports:?}");
@@ -176,7 +213,7 @@ fn strangers_run_nothing_and_corrupt_nothing() {
                 // The provider may hang up first.
                 let _ = TcpStream::connect(port)?.write_all(&noise);
             }
-            send_without_the_token(port, victim);
+            send_without_the_token(provider, port, victim);
         }
         for _ in 0..20 {
             assert_eq!(on(locale(1 - team.rank()), 1, |n: u8| n + 1).wait()?, 2);
@@ -192,14 +229,15 @@ fn strangers_run_nothing_and_corrupt_nothing() {
 fn verbosity_explains_the_choice() {
     let main = || farspan::run(|| Ok(()));
     let brief = [
-        "provider tcp",
-        "on lo",
+        "provider tcp;ofi_rxm on lo",
         "modes:",
         "limits: inject",
         "visibility: delivery-complete",
         "atomics: by the",
     ];
-    job(2, "tcp").env("FARSPAN_VERBOSE", "1").check(main, |report| says(&report.output, &brief));
+    job(2, "tcp;ofi_rxm")
+        .env("FARSPAN_VERBOSE", "1")
+        .check(main, |report| says(&report.output, &brief));
     let full = [
         "atomics: by the network for i32, u32, i64, u64, f32, f64",
         "passed over udp",

@@ -1,0 +1,98 @@
+//! All-to-all. Short parts ride along the team's schedule, in a logarithmic number of letters of which one
+//! member of each node sends those between nodes. Long parts go straight to their member.
+
+use std::any::type_name;
+
+use bytemuck::Pod;
+
+use super::Team;
+use super::round::{Cargo, FIRST_TAG};
+use super::schedule::Step;
+use crate::{Result, job};
+
+/// The longest part that rides along, and the most that all of a member's may then be.
+const LONGEST_RIDER: usize = 1 << 10;
+const ALL_RIDERS: usize = 256 << 10;
+/// In place of a length: the part comes in a letter of its own.
+const SENT_APART: u32 = u32::MAX;
+
+/// Parcels back to back. Each is its sender's rank, its receiver's, a length, and the bytes.
+struct Parcels<'t> {
+    team: &'t Team,
+    bytes: Vec<u8>,
+}
+
+fn write(parcels: &mut Vec<u8>, from: usize, to: usize, contents: Option<&[u8]>) {
+    let len = contents.map_or(SENT_APART, |contents| contents.len() as u32);
+    parcels.extend_from_slice(bytemuck::bytes_of(&[from as u32, to as u32, len]));
+    parcels.extend_from_slice(contents.unwrap_or_default());
+}
+
+fn read(mut parcels: &[u8]) -> impl Iterator<Item = (usize, usize, Option<&[u8]>)> {
+    std::iter::from_fn(move || {
+        let [from, to, len]: [u32; 3] = bytemuck::pod_read_unaligned(parcels.split_off(..12)?);
+        let contents = if len == SENT_APART { None } else { parcels.split_off(..len as usize) };
+        Some((from as usize, to as usize, contents))
+    })
+}
+
+impl Cargo for Parcels<'_> {
+    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+        let (held, mut leaving) = (std::mem::take(&mut self.bytes), Vec::new());
+        for (from, to, contents) in read(&held) {
+            let leaves = to != self.team.rank && self.team.schedule.leads_to(step, to);
+            write(if leaves { &mut leaving } else { &mut self.bytes }, from, to, contents);
+        }
+        Ok(leaving)
+    }
+
+    fn unload(&mut self, _: &Step, bytes: Vec<u8>) -> Result<()> {
+        self.bytes.extend(bytes);
+        Ok(())
+    }
+}
+
+impl Team {
+    /// Sends `parts[rank]` to each member, and returns what each sent here. Lengths may differ.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| {
+    ///     let parts: Vec<_> = (0..team.size()).map(|to| vec![team.rank(); to + 1]).collect();
+    ///     assert_eq!(team.all_to_all(&parts)?[0], vec![0; team.rank() + 1]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), farspan::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_to_all<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        assert_eq!(parts.len(), self.size(), "all_to_all takes one part for each member");
+        let round = self.begin("all_to_all", type_name::<T>(), 0)?;
+        let mut parcels = Parcels { team: self, bytes: Vec::new() };
+        // Starting from the next rank keeps all from sending to the same one at once.
+        for to in (self.rank + 1..self.size()).chain(0..self.rank) {
+            let part: &[u8] = bytemuck::cast_slice(parts[to].as_ref());
+            if part.len() > LONGEST_RIDER.min(ALL_RIDERS / self.size()) {
+                round.post(&mut job::engine(), to, FIRST_TAG, part.into());
+                write(&mut parcels.bytes, self.rank, to, None);
+            } else if !part.is_empty() {
+                write(&mut parcels.bytes, self.rank, to, Some(part));
+            }
+        }
+        round.sweep(&mut parcels, None)?;
+
+        let mut received = vec![Vec::new(); self.size()];
+        received[self.rank] = parts[self.rank].as_ref().to_vec();
+        for (from, _, contents) in read(&parcels.bytes) {
+            received[from] = match contents {
+                Some(bytes) => bytemuck::pod_collect_to_vec(bytes),
+                None => {
+                    let sender = self.members[from];
+                    let letter = round
+                        .receive(job::engine(), |it| it.tag == FIRST_TAG && it.from == sender)?;
+                    bytemuck::pod_collect_to_vec(&letter.bytes)
+                }
+            };
+        }
+        Ok(received)
+    }
+}
