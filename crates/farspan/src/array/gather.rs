@@ -11,9 +11,9 @@ use crate::region::Group;
 use crate::team::bins::{ABREAST, Bins};
 use crate::{Activity, Op, access, job};
 
-/// The bytes of answers in one batch, until each owner is down to `FEWEST_ANSWERS`. Two batches are under
-/// way at a time.
-const BATCH_BYTES: usize = 280 << 10;
+/// The bytes of answers in one batch, and from one owner. Two batches are under way at a time.
+const BATCH_BYTES: usize = 2 << 20;
+const OWNER_BYTES: usize = 140 << 10;
 const FEWEST_ANSWERS: usize = 64;
 /// How many mapped elements are prefetched before the first is loaded.
 const LOOKAHEAD: usize = 64;
@@ -138,7 +138,8 @@ impl<T: Element> View<T> {
     #[track_caller]
     fn gather_batched(&self, mut indices: impl Iterator<Item = usize>, mut out: &mut [T]) {
         let members = self.placement.members;
-        let answers = (BATCH_BYTES / size_of::<T>().max(8) / members).max(FEWEST_ANSWERS);
+        let answers =
+            ((BATCH_BYTES / members).min(OWNER_BYTES) / size_of::<T>().max(8)).max(FEWEST_ANSWERS);
         // Batches of equal length leave no short one at the end, and their bins seldom fill.
         let batches = out.len().div_ceil(answers * members * 7 / 8).max(1);
         let longest = out.len().div_ceil(batches).next_multiple_of(ABREAST);

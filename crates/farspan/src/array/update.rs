@@ -14,9 +14,9 @@ use crate::team::courier::{Courier, Sink};
 use crate::{Result, access};
 
 /// How many updates ahead their elements are prefetched.
-const LOOKAHEAD: usize = 2 * ABREAST;
+const LOOKAHEAD: usize = 3 * ABREAST;
 /// The batches that may wait for their turn.
-const BACKLOG: usize = 4;
+const BACKLOG: usize = 16;
 
 type Note<V> = (usize, V);
 
@@ -26,7 +26,7 @@ pub struct Updates<'p, V> {
     len: usize,
     next: *mut Note<V>,
     end: *mut Note<V>,
-    phase: &'p mut dyn Turn<V>,
+    phase: Box<dyn Turns<V> + 'p>,
 }
 
 impl<V: Element> Updates<'_, V> {
@@ -52,12 +52,19 @@ impl<V: Element> Updates<'_, V> {
     }
 }
 
-trait Turn<V> {
+/// A phase, whatever its element type and its way of applying updates.
+trait Turns<V> {
     /// Sorts these updates, and applies as many.
     ///
     /// # Safety
     /// The indices must be in range.
     unsafe fn turn(&mut self, notes: &[Note<V>; ABREAST]);
+
+    /// Sorts the last updates, and ends the phase.
+    ///
+    /// # Safety
+    /// The indices must be in range.
+    unsafe fn finish(self: Box<Self>, notes: &[Note<V>]) -> Result<()>;
 }
 
 /// Applies batches of items: an offset of `WIDTH` bytes, then the value.
@@ -174,12 +181,14 @@ impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Phase<'_, T, V, F, 
             }
         }
         for (rank, batch) in full {
-self.courier.ship(rank, batch, &mut self.applier);
+            self.courier.ship(rank, batch, &mut self.applier);
         }
     }
 }
 
-impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Turn<V> for Phase<'_, T, V, F, WIDTH> {
+impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Turns<V>
+    for Phase<'_, T, V, F, WIDTH>
+{
     unsafe fn turn(&mut self, notes: &[Note<V>; ABREAST]) {
         // SAFETY: passed on to the caller.
         self.placement.specialized(
@@ -188,49 +197,47 @@ impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Turn<V> for Phase<'
         );
         self.applier.step();
     }
-}
 
-/// Runs the phase on this member's part.
-pub(super) fn run<T, V: Element, F: FnMut(&mut T, V), R>(
-    round: &Round<'_>,
-    placement: Placement,
-    local: &mut [T],
-    apply: F,
-    body: impl FnOnce(&mut Updates<'_, V>) -> R,
-) -> Result<R> {
-    if placement.indices(0).len() > u32::MAX as usize {
-        run_with_width::<T, V, F, R, 8>(round, placement, local, apply, body)
-    } else {
-        run_with_width::<T, V, F, R, 4>(round, placement, local, apply, body)
+    unsafe fn finish(mut self: Box<Self>, notes: &[Note<V>]) -> Result<()> {
+        for note in notes {
+            // SAFETY: passed on to the caller.
+            unsafe { self.sort(self.placement, std::array::from_ref(note)) };
+        }
+        self.courier.finish(&mut self.bins, &mut self.applier)
     }
 }
 
-#[inline(never)]
-fn run_with_width<T, V: Element, F: FnMut(&mut T, V), R, const WIDTH: usize>(
+fn begin<'p, T, V: Element, const WIDTH: usize>(
+    courier: Courier<'p>,
+    placement: Placement,
+    local: &'p mut [T],
+    apply: impl FnMut(&mut T, V) + 'p,
+) -> Box<dyn Turns<V> + 'p> {
+    let (mut bins, batch, backlog, values): (Bins, _, _, _) = Default::default();
+    bins.reset_for_items(placement.members, courier.batch_len, WIDTH + size_of::<V>());
+    let applier = Applier::<T, V, _, WIDTH> { local, apply, batch, done: 0, backlog, values };
+    Box::new(Phase { placement, bins, courier, applier })
+}
+
+/// Runs the phase on this member's part.
+pub(super) fn run<T, V: Element, R>(
     round: &Round<'_>,
     placement: Placement,
     local: &mut [T],
-    apply: F,
+    apply: impl FnMut(&mut T, V),
     body: impl FnOnce(&mut Updates<'_, V>) -> R,
 ) -> Result<R> {
-    let (courier, mut bins) = (Courier::begin(round)?, Bins::default());
-    bins.reset_for_items(placement.members, courier.batch_len, WIDTH + size_of::<V>());
-    let (batch, backlog, values) = Default::default();
-    let applier = Applier::<T, V, F, WIDTH> { local, apply, batch, done: 0, backlog, values };
-    let mut phase = Phase { placement, bins, courier, applier };
+    let wide = placement.indices(0).len() > u32::MAX as usize;
+    let begin = if wide { begin::<T, V, 8> } else { begin::<T, V, 4> };
+    let phase = begin(Courier::begin(round)?, placement, local, apply);
     let mut notes = Vec::with_capacity(ABREAST);
     let start: *mut Note<V> = notes.as_mut_ptr();
-    let mut updates = Updates {
-        len: placement.len,
-        next: start,
-        end: start.wrapping_add(ABREAST),
-        phase: &mut phase,
-    };
+    let mut updates =
+        Updates { len: placement.len, next: start, end: start.wrapping_add(ABREAST), phase };
     let result = body(&mut updates);
     // SAFETY: `push` wrote the notes, and checked their indices.
     unsafe {
         notes.set_len(updates.next.offset_from_unsigned(start));
-        notes.iter().for_each(|note| phase.sort(placement, std::array::from_ref(note)));
+        updates.phase.finish(&notes).map(|()| result)
     }
-    phase.courier.finish(&mut phase.bins, &mut phase.applier).map(|()| result)
 }

@@ -26,11 +26,12 @@ pub(crate) use record::Topic;
 pub(crate) use slots::{SlotId, Then};
 pub(crate) use transfer::{PACK_LIMIT, Target};
 pub(crate) use wait::Rest;
+pub(crate) use watchdog::Watchdog;
 
 use crate::call::Pool;
 use crate::job;
 use crate::objects::{Backing, Objects};
-use crate::os::Alarm;
+
 use crate::team::Post;
 use crate::transport::{Network, Node};
 
@@ -47,7 +48,7 @@ pub(crate) struct Engine {
     outboxes: outbound::Outboxes,
     pub slots: slots::Slots,
     transfers: transfer::Transfers,
-    pub watchdog: watchdog::Watchdog,
+    pub watchdog: Watchdog,
     /// Threads asleep until anything happens.
     watchers: Vec<Thread>,
     pub pool: Pool,
@@ -73,7 +74,7 @@ impl Engine {
     pub fn new(
         node: Node,
         network: Option<Network>,
-        alarm: &'static Alarm,
+        watchdog: Watchdog,
         locales: usize,
         network_atomics: u8,
     ) -> Self {
@@ -87,7 +88,7 @@ impl Engine {
             outboxes: outbound::Outboxes::new(locales),
             slots: Default::default(),
             transfers: Default::default(),
-            watchdog: watchdog::Watchdog::new(alarm),
+            watchdog,
             watchers: Vec::new(),
             pool: Pool::new(),
             post: Default::default(),

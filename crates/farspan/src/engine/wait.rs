@@ -65,6 +65,8 @@ struct Pace {
     began: Instant,
     last_event: Instant,
     patience: Duration,
+    /// A long yield then goes to another locale, which may be the one that is awaited.
+    oversubscribed: bool,
     habits: Habits,
     /// Whether this thread was counted as running a call.
     left_pool: bool,
@@ -74,10 +76,12 @@ impl Pace {
     fn begin(engine: &mut Engine) -> Pace {
         let (now, mut habits) = (Instant::now(), HABITS.get());
         habits.sleepy_waits = habits.sleepy_waits.saturating_sub(1);
+        let oversubscribed = engine.watchdog.oversubscribed;
         Pace {
             began: now,
             last_event: now,
-            patience: PATIENCE,
+            oversubscribed,
+            patience: if oversubscribed { MOST_PATIENCE } else { PATIENCE },
             habits,
             left_pool: engine.block_worker(),
         }
@@ -88,8 +92,9 @@ impl Pace {
         let before = Instant::now();
         thread::yield_now();
         let (taken, habits) = (before.elapsed(), &mut self.habits);
+
         habits.sharing = if taken > SHARED_YIELD { 64 } else { habits.sharing.saturating_sub(1) };
-        if taken > COSTLY_YIELD {
+        if taken > COSTLY_YIELD && !self.oversubscribed {
             habits.penalty = (2 * habits.penalty + 2).min(256);
             habits.sleepy_waits = habits.penalty;
         } else {

@@ -16,6 +16,8 @@ use crate::transport::Bell;
 /// The delay after a brief visit. Setting a timer is costly, so the delay doubles while polling goes on.
 const SHORTEST: Duration = Duration::from_micros(120);
 const LONGEST: Duration = Duration::from_millis(1);
+/// The delay where locales take turns on a CPU. A thread that has not polled is then seldom computing.
+const TURNS: Duration = Duration::from_millis(8);
 /// The longest gap between polls of a provider that has no wait descriptor, and of one that has: not all
 /// of a provider's own work shows on the descriptor.
 const BLIND_TICK: Duration = Duration::from_millis(5);
@@ -23,6 +25,8 @@ const IDLE_TICK: Duration = Duration::from_millis(200);
 
 pub(crate) struct Watchdog {
     alarm: &'static Alarm,
+    /// Whether locales take turns on this one's CPUs.
+    pub(super) oversubscribed: bool,
     /// When the timer fires, if that is soon.
     due: Option<Instant>,
     delay: Duration,
@@ -35,9 +39,10 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn new(alarm: &'static Alarm) -> Self {
+    pub fn new(alarm: &'static Alarm, oversubscribed: bool) -> Self {
         Watchdog {
             alarm,
+            oversubscribed,
             due: None,
             delay: SHORTEST,
             tick: SHORTEST,
@@ -101,6 +106,7 @@ impl Engine {
         let watchdog = &mut self.watchdog;
         watchdog.delay = match watchdog.due {
             Some(due) if due > now + watchdog.delay / 3 => return,
+            _ if watchdog.oversubscribed => TURNS,
             Some(_) => LONGEST.min(2 * watchdog.delay),
             None => SHORTEST,
         };

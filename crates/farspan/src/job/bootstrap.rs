@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Transport;
 use super::{Counters, Job, Member, Settings, fabric, lifeline};
-use crate::engine::{Engine, Shared};
+use crate::engine::{Engine, Shared, Watchdog};
 use crate::os::{self, Alarm, Code};
 use crate::transport::{Network, Node, NodeAddress, Token};
 use crate::{Error, Result, Wire};
@@ -19,6 +19,8 @@ struct Card {
     release: String,
     host: String,
     sharing_domain: String,
+    /// The CPUs that it may use: how many, and a digest of which.
+    cpus: (usize, u64),
     transport: Transport,
     address: NodeAddress,
     build: u64,
@@ -86,6 +88,7 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
         release: env!("CARGO_PKG_VERSION").into(),
         host: farspan_host::hostname(),
         sharing_domain: os::sharing_domain(),
+        cpus: (os::cpus(), os::cpu_digest()),
         transport: settings.transport,
         address: node.address(alarm),
         build: Code::get().build,
@@ -113,6 +116,8 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
             "all {locales} locales share memory, so libfabric is not loaded; atomics by CPU"
         ));
     }
+    let rivals = cards.iter().filter(|other| (&other.host, other.cpus) == (&card.host, card.cpus));
+    let watchdog = Watchdog::new(alarm, rivals.count() > card.cpus.0);
     let job = Job {
         here,
         members,
@@ -120,7 +125,13 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
         network_atomics,
         counters: settings.stats.then(|| Counters::new(locales)),
         settings,
-        engine: Box::new(Shared::new(Engine::new(node, network, alarm, locales, network_atomics))),
+        engine: Box::new(Shared::new(Engine::new(
+            node,
+            network,
+            watchdog,
+            locales,
+            network_atomics,
+        ))),
         starter: Mutex::new(starter),
         progress_thread: Mutex::new(None),
     };

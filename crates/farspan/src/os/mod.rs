@@ -54,3 +54,10 @@ pub(crate) fn die_with_parent() {
     // Without it the process still ends, when its starter's socket closes.
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
 }
+
+/// Equal for processes that may use the same CPUs.
+pub(crate) fn cpu_digest() -> u64 {
+    let mut hasher = std::hash::DefaultHasher::new();
+    std::hash::Hash::hash(&rustix::thread::sched_getaffinity(None).ok(), &mut hasher);
+    std::hash::Hasher::finish(&hasher)
+}
