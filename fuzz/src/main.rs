@@ -20,6 +20,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("schedulers", schedulers::replies),
     ("pmi", launcher::pmi),
     ("protocol", farspan_launch::fuzzing::protocol),
+    ("messages", farspan::fuzzing::messages),
     ("records", launcher::records),
     ("configurations", nodes::configurations),
     ("tables", nodes::tables),

@@ -35,6 +35,9 @@ mod budget;
 mod call;
 mod engine;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod job;
 mod locale;
 mod objects;

@@ -6,83 +6,73 @@ use std::sync::atomic::{Ordering, fence};
 
 use farspan_fabric::{Direction, Window};
 
-use super::record::{Kind, Reader, Topic, WORD, header};
+use super::record::{Kind, Reader, Record, Topic, WORD, header};
 use super::{Engine, Envelope, SlotId, Then};
-use crate::access;
+use crate::{access, job};
+
+#[cold]
+fn garbled(from: usize) -> ! {
+    job::fatal(format_args!(
+        "a message from {} is garbled; suspect the network, or memory overwritten by unsafe code",
+        job::get().name(from)
+    ))
+}
 
 impl Engine {
     pub(super) fn handle(&mut self, from: usize, packet: &[u8]) {
         let mut reader = Reader(packet);
         while !reader.0.is_empty() {
             access::prefetch(reader.address_ahead());
-            let (kind, detail, value) = reader.header();
-            let address = value as *mut u8;
-            match kind {
-                Kind::Put => {
-                    let len = reader.length(detail);
-                    // SAFETY: the sender checked the range against a live region.
-                    unsafe { access::write(address, reader.bytes(len).as_ptr(), len) };
-                }
-                Kind::Words => {
-                    for (index, word) in reader
-                        .bytes(WORD * usize::from(detail))
-                        .as_chunks::<WORD>()
-                        .0
-                        .iter()
-                        .enumerate()
-                    {
+            match reader.record().unwrap_or_else(|| garbled(from)) {
+                // SAFETY: the sender checked the range against a live region.
+                Record::Put(address, bytes) => unsafe {
+                    access::write(address, bytes.as_ptr(), bytes.len())
+                },
+                Record::Words(address, words) => {
+                    for (index, word) in words.iter().enumerate() {
                         // SAFETY: as for a put.
                         unsafe { access::write(address.add(WORD * index), word.as_ptr(), WORD) };
                     }
                 }
-                Kind::Get => {
-                    let len = reader.length(detail);
-                    // SAFETY: as for a put; `read` fills the answer.
-                    unsafe { self.answer(from, len, |answer| access::read(answer, address, len)) };
-                }
-                Kind::Gather => {
-                    let (size, count) = (reader.word() as usize, reader.word() as usize);
-                    let indices = reader.bytes(4 * count).as_chunks().0;
-                    // SAFETY: as for a get, for each element.
-                    unsafe {
-                        self.answer(from, size * count, |answer| {
-                            access::gather(answer, address, size, indices)
-                        })
-                    };
-                }
-                Kind::Atomic => {
-                    let (atomic, fetch) = reader.atomic(detail);
-                    // SAFETY: as for a put; the sender also checked the alignment.
-                    let found = unsafe { access::apply(address, atomic) };
+                // SAFETY: as for a put; `read` fills the answer.
+                Record::Get(address, len) => unsafe {
+                    self.answer(from, len, |answer| access::read(answer, address, len))
+                },
+                // SAFETY: as for a get, for each element.
+                Record::Gather { start, size, indices } => unsafe {
+                    self.answer(from, size * indices.len(), |answer| {
+                        access::gather(answer, start, size, indices)
+                    });
+                },
+                // SAFETY: as for a put; the sender also checked the alignment. `store_bits` fills the answer.
+                Record::Atomic { address, atomic, fetch } => unsafe {
+                    let found = access::apply(address, atomic);
                     if fetch {
-                        // SAFETY: `store_bits` fills the answer.
-                        unsafe {
-                            self.answer(from, atomic.kind.size(), |to| {
-                                access::store_bits(to, atomic.kind, found)
-                            })
-                        };
+                        self.answer(from, atomic.kind.size(), |to| {
+                            access::store_bits(to, atomic.kind, found)
+                        });
                     }
-                }
-                Kind::Data => {
-                    let bytes = reader.bytes(value as usize);
+                },
+                Record::Data(bytes) => {
                     let to =
                         self.outboxes.peers[from].answers.pop_front().expect("data was requested");
                     // SAFETY: the request lent a buffer of this length until its `Done`, which comes later.
                     unsafe { access::copy_private(to, bytes) };
                 }
-                Kind::Sync => {
+                Record::Sync(slot) => {
                     // Other locales of this node must see the writes before anyone hears of them.
                     fence(Ordering::SeqCst);
-                    self.append_word(from, Kind::Done, value);
+                    self.append_word(from, Kind::Done, slot);
                 }
-                Kind::Done => self.finish_part(SlotId::from_word(value)),
-                Kind::Fragment => self.continue_message(from, reader.bytes(value as usize)),
-                Kind::Message | Kind::Stream | Kind::Pull => {
-                    let envelope = Envelope(
-                        Topic::decode(detail),
-                        [reader.word(), reader.word(), reader.word()],
-                    );
-                    self.begin_message(from, kind, envelope, value as usize, &mut reader);
+                Record::Done(slot) => self.finish_part(SlotId::from_word(slot)),
+                Record::Message(envelope, bytes) => self.deliver(from, envelope, bytes.into()),
+                Record::Stream(envelope, len) => {
+                    self.outboxes.peers[from].incoming =
+                        Some(Box::new((envelope, len, Vec::with_capacity(len))));
+                }
+                Record::Fragment(bytes) => self.continue_message(from, bytes),
+                Record::Pull { envelope, len, window, slot } => {
+                    self.pull_message(from, envelope, len, window, SlotId::from_word(slot))
                 }
             }
         }
@@ -99,26 +89,14 @@ impl Engine {
         unsafe { packet.set_len(packet.len() + len) };
     }
 
-    fn begin_message(
+    fn pull_message(
         &mut self,
         from: usize,
-        kind: Kind,
         envelope: Envelope,
         len: usize,
-        reader: &mut Reader<'_>,
+        window: Window,
+        theirs: SlotId,
     ) {
-        if kind == Kind::Message {
-            return self.deliver(from, envelope, reader.bytes(len).into());
-        }
-        if kind == Kind::Stream {
-            self.outboxes.peers[from].incoming =
-                Some(Box::new((envelope, len, Vec::with_capacity(len))));
-            return;
-        }
-        let (window, theirs) = (
-            Window { address: reader.word(), key: reader.word() },
-            SlotId::from_word(reader.word()),
-        );
         let mut bytes = vec![0; len];
         let (buffer, slot) = (bytes.as_mut_ptr(), self.slots.open());
         self.slots[slot].then = Then::Deliver { from, envelope, bytes, theirs };

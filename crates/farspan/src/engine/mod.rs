@@ -4,7 +4,7 @@
 
 mod inbound;
 mod outbound;
-mod record;
+pub(crate) mod record;
 mod slots;
 mod transfer;
 mod wait;

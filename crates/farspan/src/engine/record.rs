@@ -1,9 +1,13 @@
 //! The format of a packet: records back to back, each starting with one word that holds its kind, a
 //! byte of detail and a 48-bit address or length. All locales have the same byte order.
 
-use farspan_fabric::{Atomic, AtomicOp, AtomicType};
+use farspan_fabric::{Atomic, AtomicOp, AtomicType, Window};
+
+use super::Envelope;
 
 pub(super) const WORD: usize = 8;
+/// An answer fits one packet.
+const LONGEST_ANSWER: usize = super::outbound::ROOM - WORD;
 const LOOKAHEAD: usize = 48 * WORD;
 
 /// Declares an enum of bytes together with its decoder.
@@ -15,9 +19,9 @@ macro_rules! byte_enum {
 
         impl $name {
             #[inline]
-            pub(super) fn decode(byte: u8) -> Self {
-                $(if byte == Self::$variant as u8 { return Self::$variant; })*
-                unreachable!("a locale of this job sent {} {byte}", stringify!($name))
+            fn decode(byte: u8) -> Option<Self> {
+                $(if byte == Self::$variant as u8 { return Some(Self::$variant); })*
+                None
             }
         }
     };
@@ -25,7 +29,7 @@ macro_rules! byte_enum {
 
 byte_enum! {
     Kind {
-        /// Address; a length (see [`Reader::length`]); the bytes.
+        /// Address; a length (the detail, or the next word if that is zero); the bytes.
         Put,
         /// Address; the detail counts them; words for consecutive addresses.
         Words,
@@ -83,24 +87,76 @@ pub(super) fn write_atomic(packet: &mut Vec<u8>, address: u64, atomic: Atomic, f
     }
 }
 
+/// A record as read. [`Kind`] says what each means.
+pub(crate) enum Record<'p> {
+    Put(*mut u8, &'p [u8]),
+    Words(*mut u8, &'p [[u8; WORD]]),
+    Get(*mut u8, usize),
+    Gather { start: *mut u8, size: usize, indices: &'p [[u8; 4]] },
+    Atomic { address: *mut u8, atomic: Atomic, fetch: bool },
+    Data(&'p [u8]),
+    Sync(u64),
+    Done(u64),
+    Message(Envelope, &'p [u8]),
+    Stream(Envelope, usize),
+    Fragment(&'p [u8]),
+    Pull { envelope: Envelope, len: usize, window: Window, slot: u64 },
+}
+
 /// The unread part of a packet.
-pub(super) struct Reader<'p>(pub &'p [u8]);
+pub(crate) struct Reader<'p>(pub &'p [u8]);
 
 impl<'p> Reader<'p> {
+    /// The next record, unless what follows is not a whole one.
     #[inline(always)]
-    pub fn bytes(&mut self, len: usize) -> &'p [u8] {
-        self.0.split_off(..len).expect("records are whole")
-    }
-
-    #[inline(always)]
-    pub fn word(&mut self) -> u64 {
-        bytemuck::pod_read_unaligned(self.bytes(WORD))
-    }
-
-    #[inline(always)]
-    pub fn header(&mut self) -> (Kind, u8, u64) {
-        let word = u64::from_le(self.word());
-        (Kind::decode(word as u8), (word >> 8) as u8, word >> 16)
+    pub fn record(&mut self) -> Option<Record<'p>> {
+        let word = u64::from_le(self.word()?);
+        let (detail, value) = ((word >> 8) as u8, word >> 16);
+        let (address, len) = (value as *mut u8, value as usize);
+        Some(match Kind::decode(word as u8)? {
+            Kind::Put => {
+                let len = self.length(detail)?;
+                Record::Put(address, self.bytes(len)?)
+            }
+            Kind::Words => {
+                Record::Words(address, self.bytes(WORD * usize::from(detail))?.as_chunks().0)
+            }
+            Kind::Get => {
+                Record::Get(address, self.length(detail).filter(|&len| len <= LONGEST_ANSWER)?)
+            }
+            Kind::Gather => {
+                let (size, count) = (self.word()? as usize, self.word()? as usize);
+                size.checked_mul(count).filter(|&len| len <= LONGEST_ANSWER)?;
+                Record::Gather {
+                    start: address,
+                    size,
+                    indices: self.bytes(count.checked_mul(4)?)?.as_chunks().0,
+                }
+            }
+            Kind::Atomic => {
+                let op = *AtomicOp::ALL.get(usize::from(detail & 15))?;
+                let (kind, operand) =
+                    (*AtomicType::ALL.get(usize::from(detail >> 4 & 7))?, self.word()?);
+                let comparand = if op == AtomicOp::CompareExchange { self.word()? } else { 0 };
+                Record::Atomic {
+                    address,
+                    atomic: Atomic { kind, op, operand, comparand },
+                    fetch: detail >> 7 != 0,
+                }
+            }
+            Kind::Data => Record::Data(self.bytes(len)?),
+            Kind::Sync => Record::Sync(value),
+            Kind::Done => Record::Done(value),
+            Kind::Message => Record::Message(self.envelope(detail)?, self.bytes(len)?),
+            Kind::Stream => Record::Stream(self.envelope(detail)?, len),
+            Kind::Fragment => Record::Fragment(self.bytes(len)?),
+            Kind::Pull => Record::Pull {
+                envelope: self.envelope(detail)?,
+                len,
+                window: Window { address: self.word()?, key: self.word()? },
+                slot: self.word()?,
+            },
+        })
     }
 
     /// What would be the address of a record some way ahead. In a run of short records, it is one.
@@ -110,21 +166,59 @@ impl<'p> Reader<'p> {
         word.map_or(self.0.as_ptr(), |&word| (u64::from_le_bytes(word) >> 16) as *const u8)
     }
 
-    /// A length is the detail, or the next word if that is zero.
     #[inline(always)]
-    pub fn length(&mut self, detail: u8) -> usize {
-        if detail == 0 { self.word() as usize } else { detail.into() }
+    fn bytes(&mut self, len: usize) -> Option<&'p [u8]> {
+        self.0.split_off(..len)
     }
 
-    /// The operation, and whether it fetches.
     #[inline(always)]
-    pub fn atomic(&mut self, detail: u8) -> (Atomic, bool) {
-        let (op, kind) = (
-            AtomicOp::ALL[usize::from(detail & 15)],
-            AtomicType::ALL[usize::from(detail >> 4 & 7)],
-        );
-        let operand = self.word();
-        let comparand = if op == AtomicOp::CompareExchange { self.word() } else { 0 };
-        (Atomic { kind, op, operand, comparand }, detail >> 7 != 0)
+    fn word(&mut self) -> Option<u64> {
+        self.bytes(WORD).map(bytemuck::pod_read_unaligned)
+    }
+
+    #[inline(always)]
+    fn length(&mut self, detail: u8) -> Option<usize> {
+        Some(if detail == 0 { self.word()? as usize } else { detail.into() })
+    }
+
+    #[inline(always)]
+    fn envelope(&mut self, detail: u8) -> Option<Envelope> {
+        Some(Envelope(Topic::decode(detail)?, [self.word()?, self.word()?, self.word()?]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_is_read_back_whole_or_not_at_all() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for _ in 0..2000 {
+            let (mut packet, address, len) = (Vec::new(), rng.u64(..1 << 48), rng.usize(1..600));
+            let (kind, op) =
+                (rng.choice(AtomicType::ALL).unwrap(), rng.choice(AtomicOp::ALL).unwrap());
+            let (sent, fetches) =
+                (Atomic { kind, op, operand: rng.u64(..), comparand: 0 }, rng.bool());
+            write_access(&mut packet, Kind::Put, address, len);
+            packet.resize(packet.len() + len, 7);
+            write_atomic(&mut packet, address, sent, fetches);
+
+            let mut reader = Reader(&packet);
+            assert!(
+                matches!(reader.record(), Some(Record::Put(to, bytes)) if to as u64 == address && bytes == vec![7; len])
+            );
+            let Some(Record::Atomic { atomic, fetch, .. }) = reader.record() else {
+                panic!("no atomic")
+            };
+            assert_eq!(
+                (atomic.kind, atomic.op, atomic.operand, fetch),
+                (kind, op, sent.operand, fetches)
+            );
+            assert!(reader.0.is_empty());
+
+            let mut cut = Reader(&packet[..rng.usize(..packet.len())]);
+            assert!(cut.record().and_then(|_| cut.record()).is_none());
+        }
     }
 }

@@ -28,10 +28,11 @@ fn write(parcels: &mut Vec<u8>, from: usize, to: usize, contents: Option<&[u8]>)
     parcels.extend_from_slice(contents.unwrap_or_default());
 }
 
-fn read(mut parcels: &[u8]) -> impl Iterator<Item = (usize, usize, Option<&[u8]>)> {
+pub(crate) fn read(mut parcels: &[u8]) -> impl Iterator<Item = (usize, usize, Option<&[u8]>)> {
     std::iter::from_fn(move || {
         let [from, to, len]: [u32; 3] = bytemuck::pod_read_unaligned(parcels.split_off(..12)?);
-        let contents = if len == SENT_APART { None } else { parcels.split_off(..len as usize) };
+        let contents =
+            if len == SENT_APART { None } else { Some(parcels.split_off(..len as usize)?) };
         Some((from as usize, to as usize, contents))
     })
 }

@@ -1,6 +1,6 @@
 //! Teams: ordered sets of locales that make collective calls together.
 
-mod all_to_all;
+pub(crate) mod all_to_all;
 pub(crate) mod bins;
 mod collectives;
 pub(crate) mod courier;

@@ -1,7 +1,7 @@
 //! The two ways to move a packet: a ring in shared memory within a node, and libfabric between nodes.
 //! Both deliver each sender's packets in order, and refuse a packet when they are full.
 
-mod network;
+pub(crate) mod network;
 mod node;
 mod ring;
 

@@ -12,6 +12,16 @@ pub(crate) type Token = u128;
 /// The token, the sender and the packet's number.
 pub(super) const HEADER: usize = 24;
 
+/// The sender, number and contents of a message that has the token.
+pub(crate) fn open(token: Token, message: &[u8]) -> Option<(usize, Wrapping<u32>, &[u8])> {
+    let (theirs, rest) = message.split_first_chunk()?;
+    let (from, rest) = rest.split_first_chunk()?;
+    let (number, packet) = rest.split_first_chunk()?;
+    let (from, number) =
+        (u32::from_le_bytes(*from) as usize, Wrapping(u32::from_le_bytes(*number)));
+    (Token::from_le_bytes(*theirs) == token).then_some((from, number, packet))
+}
+
 pub(crate) struct Network {
     pub endpoint: Endpoint,
     token: Token,
@@ -54,14 +64,7 @@ impl Network {
 
     /// The sender and contents of `message`, if it is this job's and the next from its sender.
     pub fn admit<'m>(&mut self, message: &'m [u8]) -> Option<(usize, &'m [u8])> {
-        let (token, rest) = message.split_first_chunk()?;
-        let (from, rest) = rest.split_first_chunk()?;
-        let (number, packet) = rest.split_first_chunk()?;
-        if Token::from_le_bytes(*token) != self.token {
-            return None;
-        }
-        let (from, number) =
-            (u32::from_le_bytes(*from) as usize, Wrapping(u32::from_le_bytes(*number)));
+        let (from, number, packet) = open(self.token, message)?;
         let expected = self.received.get_mut(from)?;
         if number != *expected {
             self.early.insert((from, number), packet.to_vec());
