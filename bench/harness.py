@@ -1,8 +1,9 @@
 """What `bench/compare` and its suites share.
 
-A suite is a file in `suites/` with a docstring and a function `run(bench: Bench) -> None`. It measures
-both sides and calls `bench.row` for each figure. With `--repeat` it is run several times, and the row with
-the median ratio is printed.
+A suite is a file in `suites/` with a function `run(bench: Bench) -> None`, which measures both sides
+and calls `bench.row` for each figure. Its docstring is a summary line and then its method, which the
+comparison page prints. With `--repeat` it is run several times, and the row with the median ratio is
+printed.
 """
 
 from __future__ import annotations
@@ -22,9 +23,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import page
+from rows import Limit, Row
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 PEERS_DIR = Path(os.environ.get("PEERS_DIR", Path(tempfile.gettempdir()) / "peers"))
+
+FABRIC = {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"}
+# Farspan's settings for each of the peer kit's transports.
+TRANSPORTS = {"shm": {}, "tcp": FABRIC}
 
 Command = Sequence[str | Path]
 Environment = Mapping[str, str]
@@ -32,35 +40,6 @@ Environment = Mapping[str, str]
 
 class Failed(Exception):
     """A command that a suite needs did not work."""
-
-
-@dataclass(frozen=True)
-class Row:
-    """One figure beside a peer's. `ratio` is how many times better Farspan's is."""
-
-    name: str
-    ours: float
-    peer: str
-    theirs: float
-    unit: str
-    target: float | None
-
-    @property
-    def ratio(self) -> float:
-        """Rates, whose units end in `/s`, are better when higher; everything else when lower."""
-        return self.ours / self.theirs if self.unit.endswith("/s") else self.theirs / self.ours
-
-    @property
-    def missed(self) -> bool:
-        """Whether it has a target and falls short of it."""
-        return self.target is not None and self.ratio < self.target
-
-    def __str__(self) -> str:
-        verdict = (
-            "" if self.target is None else f"{self.target:6.2f}x {'MISS' if self.missed else 'ok'}"
-        )
-        figures = f"{self.ours:10.4g} {self.theirs:10.4g} {self.unit:<6}"
-        return f"{self.name:<42}{figures} {self.peer:<20}{self.ratio:8.2f}x {verdict}"
 
 
 @dataclass(frozen=True)
@@ -173,16 +152,31 @@ class Bench:
         theirs: float,
         unit: str,
         target: float | None = None,
+        limit: Limit | None = None,
     ) -> None:
         """Records a figure. `target` is the least ratio wanted: within 1.2x of a peer is `1 / 1.2`."""
-        self.rows.append(Row(name, ours, peer, theirs, unit, target))
+        self.rows.append(Row(name, ours, peer, theirs, unit, target, limit))
 
     def against_best(
-        self, name: str, ours: float, figures: Sequence[Figure], metric: str, target: float | None
+        self,
+        name: str,
+        ours: float,
+        figures: Sequence[Figure],
+        metric: str,
+        target: float | None,
+        limit: Limit | None = None,
     ) -> None:
         """Records a figure beside the best that any of the peers had for `metric`."""
         rows = [
-            Row(name, ours, f"{figure.peer} {figure.transport}", figure.value, figure.unit, target)
+            Row(
+                name,
+                ours,
+                f"{figure.peer} {figure.transport}",
+                figure.value,
+                figure.unit,
+                target,
+                limit,
+            )
             for figure in figures
             if figure.metric == metric
         ]
@@ -190,6 +184,11 @@ class Bench:
             self.rows.append(min(rows, key=lambda row: row.ratio))
         else:
             print(f"  no peer for {name}; `bench/peers/run setup` installs more", file=sys.stderr)
+
+
+def limit_in(figures: Sequence[Figure], metric: str, what: str) -> Limit | None:
+    """The figure for `metric`, if there is one, as a limit."""
+    return next(((what, figure.value) for figure in figures if figure.metric == metric), None)
 
 
 def isolated(command: Command) -> Command:
@@ -228,7 +227,10 @@ def main() -> int:
         "--repeat", type=int, default=1, metavar="N", help="print the median ratio of N runs"
     )
     parser.add_argument("--no-build", action="store_true", help="use the release build as it is")
+    parser.add_argument("--page", action="store_true", help="write the suites into docs/speed.md")
     arguments = parser.parse_args()
+    if arguments.page and arguments.only.pattern:
+        parser.error("--page writes whole suites, so it cannot go with --only")
     if unknown := [name for name in arguments.suite if name not in suites]:
         parser.error(f"there is no suite {unknown[0]!r}; there are {', '.join(suites)}")
 
@@ -242,18 +244,22 @@ def main() -> int:
                 f"\n{name:<42}{'Farspan':>10} {'peer':>10} {'':<27}{'ratio':>9} {'target':>7}",
                 flush=True,
             )
+            whole = True
             try:
                 for _ in range(arguments.repeat):
                     suites[name]["run"](bench)
             except (Failed, subprocess.TimeoutExpired) as error:
                 print(f"  failed: {error}", file=sys.stderr)
-                status = 1
-            for title in dict.fromkeys(row.name for row in bench.rows):
-                repeats = sorted(
-                    (row for row in bench.rows if row.name == title), key=lambda row: row.ratio
-                )
+                status, whole = 1, False
+            figures = [
+                sorted((row for row in bench.rows if row.name == title), key=lambda row: row.ratio)
+                for title in dict.fromkeys(row.name for row in bench.rows)
+            ]
+            for repeats in figures:
                 median = repeats[(len(repeats) - 1) // 2]
                 print(median, flush=True)
                 status |= median.missed
+            if arguments.page and whole and figures:
+                page.update(ROOT / "docs/speed.md", name, suites[name]["__doc__"].strip(), figures)
             bench.rows.clear()
     return status

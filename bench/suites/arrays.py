@@ -1,8 +1,16 @@
-"""Histogram and gather, per element and aggregated, over table sizes, skew and numbers of locales."""
+"""Histogram and gather, per element and aggregated, over table sizes, skew and numbers of locales.
+
+`farspan bench` against `bench/peers/bench.c`, in millions of elements a second for all locales together.
+`8x512` is 8 locales with 512 MiB of table each. A skewed stream sends half of its indices to 4,096 slots
+on locale 0. `histo` and `gather` make one call for each element and fence every 1,024. In the `_agg`
+forms Farspan's loop is as simple, and the MPI program sorts 65,536 indices by owner and swaps them. The
+limit is the same accesses to each locale's own table, with no communication; where the table is far larger
+than the caches, the target is to come within 15% of it. Eight locales take turns on the CPUs.
+"""
 
 from itertools import product
 
-from harness import Bench
+from harness import TRANSPORTS, Bench
 
 # The least ratios wanted on each transport.
 TARGETS = {
@@ -26,10 +34,7 @@ def run(bench: Bench) -> None:
             str(mib),
             *(["--skewed"] if skew == "skewed" else []),
         ]
-        fabric = (
-            {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"} if transport == "tcp" else {}
-        )
-        ours = bench.ours([*targets, *LIMITS.values()], *arguments, env=fabric)
+        ours = bench.ours([*targets, *LIMITS.values()], *arguments, env=TRANSPORTS[transport])
         work = {
             "PEERS_RANKS": str(locales),
             "PEERS_TABLE_MIB": str(mib),
@@ -47,11 +52,14 @@ def run(bench: Bench) -> None:
             libraries, transport + "(-ofi)?", list(targets), {**work, "PEERS_TIMEOUT": "120"}
         )
         for metric, target in targets.items():
-            bench.against_best(f"{metric}, {case}", ours[metric], peers, metric, target)
+            limit = ("no communication", ours[LIMITS[metric]]) if metric in LIMITS else None
+            # There the limit sets the target.
+            wanted = None if limit and mib == 512 else target
+            bench.against_best(f"{metric}, {case}", ours[metric], peers, metric, wanted, limit)
         if mib == 512:
-            for metric, limit in LIMITS.items():
+            for metric, alone in LIMITS.items():
                 name = f"{metric}, {case}, limit"
-                bench.row(name, ours[metric], "no communication", ours[limit], "Mop/s", 0.85)
+                bench.row(name, ours[metric], "no communication", ours[alone], "Mop/s", 0.85)
         if case == "shm 2x8 uniform":
             lamellar = bench.peers("lamellar", "shm", list(targets))
             for metric in ("histo_agg", "gather_agg"):

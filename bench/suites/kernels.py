@@ -1,8 +1,13 @@
-"""The transpose, stencil and sort examples, and the collectives of 8 locales, against MPI in C."""
+"""The transpose, stencil and sort examples, and the collectives of 8 locales, against MPI in C.
+
+`crates/farspan/examples` against `bench/peers/kernels.c`: a transpose of order 2,000, a Jacobi step on
+2,000 by 2,000 points, and a sort of 4 million keys. The C sort is a radix sort that leaves unequal shares;
+Farspan's compares, and restores the layout. The number is that of the locales.
+"""
 
 from itertools import product
 
-from harness import Bench, isolated
+from harness import TRANSPORTS, Bench, isolated
 
 KERNELS = ["transpose", "jacobi", "sort"]
 COLLECTIVES = ["barrier", "allreduce"]
@@ -15,13 +20,11 @@ def run(bench: Bench) -> None:
         case = f"{transport} {locales}"
         if not bench.wants(case):
             continue
-        env = (
-            {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"} if transport == "tcp" else {}
-        )
+        env = TRANSPORTS[transport]
         # MPICH spins, so it is no rival with more ranks than cores.
         libraries, work = "ompi.|mpich5" if locales == "2" else "ompi.", {"PEERS_RANKS": locales}
         peers = bench.peers(
-            libraries, transport + "(-ofi)?", KERNELS, {**work, "PEERS_KERNELS": "1"}
+            libraries, transport + "(-ofi)?", KERNELS, {**work, "PEERS_PROGRAM": "kernels"}
         )
         for kernel in KERNELS:
             command = isolated(

@@ -1,6 +1,11 @@
-"""The runtime within a node: small operations, bulk copies, calls, collectives and start-up."""
+"""The runtime within a node: small operations, bulk copies, calls, collectives and start-up.
 
-from harness import Bench, isolated
+`farspan bench` against `bench/peers/bench.c`, on two locales with a CPU each. A figure is the median of
+nine samples, and every result is checked. `put8`, `get8` and `fadd8` move 8 bytes and wait for completion;
+`rtt` is a remote call and its reply. The limit is the same loop with plain loads, stores and atomics.
+"""
+
+from harness import Bench, isolated, limit_in
 
 LIBRARIES = "ompi.|mpich.|oshmem."
 
@@ -13,14 +18,18 @@ def run(bench: Bench) -> None:
         bulk = ["put1m", "get1m"]
         peers = bench.peers(LIBRARIES, "shm", small + collectives)
         ours = bench.ours(small + collectives + bulk, "-n", "2")
-        memcpy = bench.peers("raw", "shm", bulk)
+        bare = bench.peers("raw", "shm", small + collectives + bulk)
         for metric in small:
-            bench.against_best(metric, ours[metric], peers, metric, 4)
+            bench.against_best(
+                metric, ours[metric], peers, metric, 4, limit_in(bare, metric, "bare")
+            )
         for metric in bulk:
-            bench.against_best(f"{metric} against memcpy", ours[metric], memcpy, metric, 0.95)
+            bench.against_best(f"{metric} against memcpy", ours[metric], bare, metric, 0.95)
         mpis = [figure for figure in peers if "mpi" in figure.peer]
         for metric in collectives:
-            bench.against_best(metric, ours[metric], mpis, metric, 1)
+            bench.against_best(
+                metric, ours[metric], mpis, metric, 1, limit_in(bare, metric, "bare")
+            )
 
     if bench.wants("calls"):
         ours = bench.ours(["rtt"], "-n", "2")

@@ -1,8 +1,11 @@
-"""The peer kit's OpenSHMEM program, built with farspan-cc, against Open MPI's OpenSHMEM."""
+"""The peer kit's OpenSHMEM program, built with farspan-cc, against Open MPI's OpenSHMEM.
 
-from harness import HERE, PEERS_DIR, Bench, Failed, isolated
+One C source, unchanged, on two PEs with a CPU each, against Open MPI 4.1 and 5.0 on UCX. The metrics are
+those of `node`, `tcp` and `arrays`; here `rtt` is a put and a wait, there and back.
+"""
 
-FABRIC = {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"}
+from harness import FABRIC, HERE, PEERS_DIR, Bench, Failed, isolated
+
 SMALL = ["put8", "get8", "fadd8"]
 WAITS = ["rtt", "barrier", "allreduce"]
 RATES = ["put_rate", "histo", "gather"]

@@ -1,8 +1,13 @@
-"""The runtime over loopback TCP, against bare libfabric and the MPIs."""
+"""The runtime over loopback TCP, against bare libfabric and the MPIs.
 
-from harness import PEERS_DIR, Bench
+The work of `node`. Bare libfabric is a C program that polls the same provider with the same wait object.
+`busy_` rows are one operation on a locale that is computing; no peer in its default configuration completes
+one until the computation ends, 90 ms later. `put_rate` is unordered puts of 8 bytes, fenced every 1,024.
+The limit is one socket, polled by a C program.
+"""
 
-FABRIC = {"FARSPAN_TRANSPORT": "fabric", "FARSPAN_PROVIDER": "tcp"}
+from harness import FABRIC, PEERS_DIR, Bench, limit_in
+
 BUSY_LIMIT_US = 200
 
 
@@ -18,10 +23,14 @@ def against_bare(bench: Bench, release: str, env: dict[str, str]) -> None:
     }
     ours = bench.ours(list(targets), "-n", "2", env=env)
     bare = bench.peers(f"ofi{release}", "tcp-fd", list(targets))
+    socket = bench.peers("raw", "tcp", ["rtt", "stream1m"])
     for metric, target in targets.items():
+        limit = limit_in(socket, "stream1m" if metric.endswith("1m") else "rtt", "socket")
         # A provider with no atomics needs a message and a reply for one.
         theirs = metric if any(figure.metric == metric for figure in bare) else "rtt"
-        bench.against_best(f"{metric}, libfabric {release}", ours[metric], bare, theirs, target)
+        bench.against_best(
+            f"{metric}, libfabric {release}", ours[metric], bare, theirs, target, limit
+        )
 
 
 def run(bench: Bench) -> None:
@@ -42,5 +51,7 @@ def run(bench: Bench) -> None:
         targets = {"put_rate": 4, "barrier": 1, "allreduce": 1}
         ours = bench.ours(list(targets), "-n", "2", env=FABRIC)
         peers = bench.peers("ompi.|mpich5", "tcp|tcp-ucx|tcp-ofi", list(targets))
+        socket = bench.peers("raw", "tcp", ["barrier", "allreduce"])
         for metric, target in targets.items():
-            bench.against_best(metric, ours[metric], peers, metric, target)
+            limit = limit_in(socket, metric, "socket")
+            bench.against_best(metric, ours[metric], peers, metric, target, limit)
