@@ -98,9 +98,11 @@ pub fn run(args: RunArgs, invocation: &Invocation) -> Done {
 }
 
 impl HelloArgs {
-    fn launch(&self, words: Vec<OsString>, adjust: impl FnOnce(&mut StepSpec)) -> Done {
-        let argv = std::iter::once(crate::executable()?.into()).chain(words).collect();
+    fn launch(&self, name: &str, args: Vec<OsString>, adjust: impl FnOnce(&mut StepSpec)) -> Done {
+        let argv =
+            [vec![crate::executable()?.into(), format!("rank-{name}").into()], args].concat();
         let mut spec = self.step.spec(&self.site, vec![(None, argv)])?;
+        spec.typed = Some(vec!["farspan".into(), name.into()]);
         spec.sharing = if self.overlap { Sharing::Overlap } else { Sharing::Disjoint };
         adjust(&mut spec);
         Launch { site: &self.site, step: &self.step, spec, json: false, batch: None }.run()
@@ -108,12 +110,11 @@ impl HelloArgs {
 }
 
 pub fn hello(args: HelloArgs) -> Done {
-    args.launch(vec!["rank-hello".into()], |_| {})
+    args.launch("hello", Vec::new(), |_| {})
 }
 
 pub fn bench(args: BenchArgs) -> Done {
-    let words = std::iter::once("rank-bench".into()).chain(args.bench.to_args()).collect();
-    args.launch.launch(words, |spec| {
+    args.launch.launch("bench", args.bench.to_args(), |spec| {
         // There is nothing to measure with fewer than two locales.
         if spec.shape.ranks_per_node.is_none() && spec.shape.nodes.is_none_or(|nodes| nodes == 1) {
             spec.shape.ranks.get_or_insert(2);

@@ -72,7 +72,7 @@ impl StepSpec {
         reason
     }
 
-    fn needs_own_starter(&self) -> Option<String> {
+    pub(crate) fn needs_own_starter(&self) -> Option<String> {
         let is_operand = |word: &&std::ffi::OsString| {
             !word.as_bytes().starts_with(b"-") && !word.as_bytes().contains(&b'=')
         };

@@ -4,7 +4,6 @@
 //! ticket and then owns the pool as a client. The job is a [`Loan`], which ends unless it is claimed.
 
 use std::io::{BufRead, Read, Write};
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -35,11 +34,7 @@ struct Terms {
     request: Request,
     command: Vec<String>,
     warning: Option<Warning>,
-    starter: Option<String>,
-    starter_args: Vec<String>,
-    ports: RangeInclusive<u16>,
-    start_timeout: Duration,
-    grace: Duration,
+    settings: Settings,
 }
 
 /// Where the caller answers for the pool while the job is queued. The job may start on the same
@@ -64,21 +59,9 @@ pub(crate) fn preview(options: &PoolOptions, request: &Request) -> Result<Comman
 
 /// Leaves in `slot` all that the job will need, and gives the command that queues it.
 pub(crate) fn prepare(options: &PoolOptions, slot: &Slot) -> Result<Command> {
+    let (job, settings) = job(options, &options.request);
     let PoolOptions { purpose, request, command, warning, .. } = options.clone();
-    let Settings { starter, starter_args, ports, start_timeout, grace, .. } =
-        options.settings.clone();
-    let (job, settings) = job(options, &request);
-    let terms = Terms {
-        purpose,
-        request,
-        command,
-        warning,
-        starter,
-        starter_args,
-        ports,
-        start_timeout,
-        grace,
-    };
+    let terms = Terms { purpose, request, command, warning, settings: settings.clone() };
     let command = job.stow(slot, &options.site, &settings, &options.executable)?;
     slot.put(TERMS, &serde_json::to_vec(&terms).cannot(|| "describe the pool")?)?;
     Ok(command)
@@ -96,25 +79,17 @@ impl Loan {
     pub fn open(batch: &Batch, executable: PathBuf) -> Result<Self, Outcome> {
         let slot = &batch.slot;
         let json = slot.get(TERMS)?.unwrap_or_default();
-        let Terms {
-            purpose,
-            request,
-            command,
-            warning,
-            starter,
-            starter_args,
-            ports,
-            start_timeout,
-            grace,
-        } = serde_json::from_slice(&json).cannot(|| format!("read {TERMS} of job {}", batch.id))?;
+        let Terms { purpose, request, command, warning, settings } =
+            serde_json::from_slice(&json).cannot(|| format!("read {TERMS} of job {}", batch.id))?;
         let spent = |first: Attempt| first.closed.is_some() || first.opening.job.is_some();
         if Attempt::latest(slot, Steps::None)?.is_some_and(spent) {
             return Err(Error::failure("the command that queued this job is over").into());
         }
         // The caller's record of the wait gives way, so that this one has a single writer.
         slot.forget_attempt(0);
-        let settings =
-            Settings { starter, starter_args, ports, start_timeout, grace, ..Settings::load()? };
+        let Settings { state_dir, scheduler, .. } = Settings::load()?;
+        let start_timeout = settings.start_timeout;
+        let settings = Settings { state_dir, scheduler, ..settings };
         let mut batch = batch.clone();
         (batch.id, batch.attempt) = (slot.name.clone(), 0);
         let (site, batch) = (Site::choose(&settings, Vec::new())?, Some(batch));

@@ -63,11 +63,26 @@ impl Outcome {
         Self::new(Cause::Cancelled, 128 + signal as u8, message)
     }
 
+    pub(crate) fn stopped_from_outside(signal: i32) -> Self {
+        let name = signal::name(signal);
+        Self::cancelled(
+            signal,
+            format!(
+                "stopped by a {name} from outside Farspan, such as a cancellation or a shutdown"
+            ),
+        )
+    }
+
+    /// Whether all that is known is that one of `signals` came from elsewhere.
+    pub(crate) fn is_only(&self, signals: [i32; 3]) -> bool {
+        let signal = i32::from(self.status) - 128;
+        signals.contains(&signal)
+            && (self.cause == Cause::Signalled || *self == Self::stopped_from_outside(signal))
+    }
+
     /// Whether this is only a signal such as a scheduler sends when a job passes a limit.
     pub(crate) fn is_unexplained(&self) -> bool {
-        let sent = [signal::SIGINT, signal::SIGTERM, signal::SIGKILL];
-        sent.contains(&(i32::from(self.status) - 128))
-            && (self.cause == Cause::Signalled || self.message.contains("from outside Farspan"))
+        self.is_only([signal::SIGINT, signal::SIGTERM, signal::SIGKILL])
     }
 
     /// PBS and LSF name the limit that a job passed only once it has ended.

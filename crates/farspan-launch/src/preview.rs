@@ -1,5 +1,7 @@
 //! Works out what a run would do, without starting anything.
 
+use std::collections::HashSet;
+
 use farspan_plan::{Allocation, Grant, Node, Plan, Sharing, Size, counted};
 use farspan_site::Command;
 use farspan_site::starter::Starter;
@@ -24,7 +26,7 @@ pub struct Preview {
 impl Preview {
     /// For a step of the pool that `client` is connected to.
     pub fn in_pool(client: &Client, spec: &StepSpec) -> Result<Self, Outcome> {
-        let (id, _) = client.describe(&mut |_| {})?;
+        let id = client.identify()?;
         let plan =
             client.ask(
                 Order::Plan(Box::new(spec.clone())),
@@ -67,7 +69,8 @@ impl Preview {
 
         preview.measured = starter.is_none();
         let mut shape = request.shape.clone();
-        let grants = allocation.nodes.iter().filter(|grant| hosts.contains(&grant.name));
+        let used: HashSet<&String> = hosts.iter().collect();
+        let grants = allocation.nodes.iter().filter(|grant| used.contains(&grant.name));
         let nodes: Vec<Node> = if preview.measured {
             let found = farspan_host::resources();
             let (limit, which) = site::limits(&allocation.nodes[0], &found).tightest();

@@ -169,6 +169,14 @@ pub(crate) struct RankEnd {
     pub traffic: Option<Traffic>,
 }
 
+impl RankEnd {
+    /// The end of a rank that never spoke to its agent.
+    pub fn new(rank: u32, exit: Exit, peak: Size) -> Self {
+        let (out_of_memory, joined, finalised, traffic) = Default::default();
+        Self { rank, exit, peak, out_of_memory, joined, finalised, traffic }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Exit {
     Code(u8),
@@ -238,6 +246,8 @@ pub enum Order {
     Watch(StepId),
     /// Ask what the pool has: `Described`, as soon as its agents are ready.
     Describe,
+    /// Ask only for its id: `Identified`.
+    Identify,
     /// Make the pool end when this client leaves.
     Own,
     /// Stop every step and take no more; everyone is told `Closing`.
@@ -294,6 +304,8 @@ pub enum Notice {
     Unknown(StepId),
     /// The pool's id, and its nodes.
     Described(String, Vec<Node>),
+    /// The pool's id.
+    Identified(String),
     /// The real notice was handed over in memory. [`crate::Client::receive`] gives that one.
     #[doc(hidden)]
     HandedOver,

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use farspan_plan::{Request, time};
+use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 
 use crate::error::plain;
 use crate::{Error, Result};
 
 /// The values of all settings.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     /// Defaults for a request: account, partition, quality of service, constraint and flags.
     pub request: Request,
@@ -30,8 +31,10 @@ pub struct Settings {
     /// The time between SIGTERM and SIGKILL.
     pub grace: Duration,
     /// Where records are kept.
+    #[serde(skip)]
     pub state_dir: PathBuf,
     /// Each setting that was given, with its value and where that came from.
+    #[serde(skip)]
     pub given: Vec<(&'static str, String, String)>,
 }
 

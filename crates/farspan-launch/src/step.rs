@@ -38,6 +38,8 @@ pub struct StepSpec {
     pub parent: Option<StepId>,
     /// A name for `status`.
     pub name: Option<String>,
+    /// The command as its user typed it, where that is not what is run.
+    pub typed: Option<Vec<String>>,
     /// The caller's environment.
     pub environment: Arc<Environment>,
     /// Variables that overrule all others.
@@ -89,6 +91,7 @@ impl StepSpec {
                 .ok()
                 .and_then(|id| id.rsplit_once('.')?.1.parse().ok()),
             name: None,
+            typed: None,
             environment: Arc::new(Environment::current()),
             overrides: Environment::default(),
             derived: Vec::new(),
@@ -151,6 +154,8 @@ impl StepSpec {
         let words = |program: &Program| {
             program.argv.iter().map(|word| word.to_string_lossy().into_owned()).collect()
         };
-        self.programs.iter().map(words).collect::<Vec<Vec<String>>>().join(&":".to_string())
+        let run =
+            || self.programs.iter().map(words).collect::<Vec<Vec<_>>>().join(&":".to_string());
+        self.typed.clone().unwrap_or_else(run)
     }
 }

@@ -98,7 +98,7 @@ impl Tenant {
                 (state.pid, state.ended) = (None, Some(outcome));
                 drop(state);
                 // Any answer will do to wake the loop below.
-                client.send(Order::Describe);
+                client.send(Order::Identify);
             });
             while self.state().ended.is_none() {
                 match client

@@ -9,11 +9,16 @@ use maud::{Markup, PreEscaped, html};
 use crate::page::{card, page, table, thousands, tile};
 use crate::steps::{self, brief};
 
+/// Why each lost host was lost.
+type Losses = std::collections::BTreeMap<String, String>;
+
 /// The page of a job or a step.
 pub fn job(jobs: &Jobs, subject: &Subject) -> Result<Report> {
     let (status, attempt) =
         (jobs.status(subject, true)?, Attempt::latest(&subject.slot, Steps::None)?);
-    Ok(Report { html: write(&status, subject.step.is_some(), attempt.as_ref()), id: status.id })
+    let lost = attempt.as_ref().map(|attempt| attempt.losses(&subject.slot)).transpose()?;
+    let html = write(&status, subject.step.is_some(), attempt.as_ref(), &lost.unwrap_or_default());
+    Ok(Report { html, id: status.id })
 }
 
 /// A page, and the id of what it shows.
@@ -25,7 +30,7 @@ pub struct Report {
     pub html: String,
 }
 
-fn write(job: &Status, is_step: bool, attempt: Option<&Attempt>) -> String {
+fn write(job: &Status, is_step: bool, attempt: Option<&Attempt>, lost: &Losses) -> String {
     let steps = if is_step { std::slice::from_ref(job) } else { &job.steps };
     // What is stopped because of a failure ends after it, and is only cancelled.
     let failed = steps.iter().enumerate().filter(|(_, step)| step.state == State::Failed);
@@ -55,7 +60,7 @@ fn write(job: &Status, is_step: bool, attempt: Option<&Attempt>) -> String {
             (explorer(steps.len()))
             pre #data hidden { (steps::data(job, steps, hosts.collect(), chosen)) }
         }
-        @if let Some(attempt) = attempt { (nodes(attempt)) }
+        @if let Some(attempt) = attempt { (nodes(attempt, lost)) }
         script { (PreEscaped(concat!(include_str!("words.js"), include_str!("timeline.js"), include_str!("job.js")))) }
     };
     page("report", &brief(job.title()), byline, body)
@@ -154,9 +159,7 @@ fn explorer(steps: usize) -> Markup {
     }
 }
 
-fn nodes(attempt: &Attempt) -> Markup {
-    let lost: std::collections::HashMap<_, _> =
-        attempt.lost.iter().map(|(host, why)| (host, why)).collect();
+fn nodes(attempt: &Attempt, lost: &Losses) -> Markup {
     let rows = attempt.nodes.iter().map(|node| {
         html! { tr {
             td { (node.host) }

@@ -197,7 +197,7 @@ pub fn run(args: NodesArgs) -> ExitCode {
     match printed {
         Ok(good) => ExitCode::from(u8::from(!good)),
         Err(error) => {
-            eprintln!("farspan: {error}");
+            crate::words::complain(&error.to_string());
             ExitCode::from(2)
         }
     }

@@ -62,3 +62,22 @@ fn a_pool_under_srun_outlives_a_node() {
 fn a_pool_over_ssh_outlives_a_node() {
     a_lost_node_fails_only_the_steps_on_it("--hosts 'node[1-3]'");
 }
+
+#[test]
+fn a_pool_outlives_a_node_that_reboots_before_slurm_has_missed_it() {
+    let Some(cluster) = cluster(2) else { return };
+    let steps =
+        "farspan run -N 2 sh -c 'echo up; sleep 600'; read _; farspan run hostname; exec cat";
+    let mut pool = cluster.user(r#"exec farspan pool -N 2 -- sh -c "$1""#).arg(steps).start();
+    pool.await_text("up", 2);
+    cluster.tool(&["power-off", "node2"]).succeed();
+    pool.await_text("lost node2", 1);
+    cluster.tool(&["power-on", "node2"]).succeed();
+    cluster.root("until ssh node2 pgrep slurmd; do sleep 0.2; done; sleep 5").succeed();
+    pool.send(b"\n");
+    pool.await_text("node1\n", 1);
+    // The paused starter must not be left behind, however the pool ends.
+    cluster.root("kill -9 $(pgrep -f '^farspan pool')").succeed();
+    pool.finish().expect(137);
+    cluster.assert_clean();
+}

@@ -98,7 +98,7 @@ fn a_record_cut_at_any_point_still_opens_and_damage_is_named() {
         );
     }
     for (from, to, words) in [
-        ("\"ready\"", "ready", "1.jsonl, line 2"),
+        ("\"ready\"", "ready", "1.jsonl: line 2 is damaged"),
         ("\"format\":1", "\"format\":2", "upgrade Farspan"),
     ] {
         std::fs::write(&path, whole.replace(from, to)).unwrap();

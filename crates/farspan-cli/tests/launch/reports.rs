@@ -63,6 +63,7 @@ fn counters_and_peaks_reach_the_record_and_the_page() {
     desk.sh("FARSPAN_STATS=1 farspan hello -n 3; farspan report -o page.html").succeed();
     let status = "farspan status --json $(ls .local/state/farspan/jobs)";
     let step = json(&desk.sh(status).succeed())[0]["steps"][0].clone();
+    assert_eq!(step["command"], serde_json::json!(["farspan", "hello"]));
     assert!(step["node_peaks"][0].as_u64() > step["peak_memory"].as_u64(), "{step}");
     // Each locale puts to, gets from, adds on, loads from and calls the next.
     for from in 0..3 {

@@ -56,8 +56,14 @@ fn each_mpi_runs_under_its_own_mpirun() {
 #[test]
 fn a_starter_without_pmi_is_an_error_and_not_worlds_of_one() {
     on_cluster(|cluster| {
-        let done = cluster.user("farspan run -N 2 --direct world-mpich").finish();
-        assert_eq!(done.expect(125).says(&["gave the ranks no PMI", "--starter-arg"]).stdout, "");
+        link_to(cluster, "libmpi_cray.so.12", "cray");
+        for program in ["world-mpich", "sh -c 'exec world-openmpi'", "./cray"] {
+            let done = cluster.user(&format!("farspan run -N 2 --direct {program}")).finish();
+            let done = done.expect(125).says(&["gave the ranks no PMI", "--starter-arg"]);
+            assert_eq!(done.stdout, "");
+        }
+        let plain = cluster.user("farspan run -N 2 --direct hostname").finish();
+        assert_eq!(plain.expect(0).sorted_lines(), ["node1", "node2"]);
         let over_ssh =
             cluster.user("farspan run --hosts node1,node2 --direct world-mpich").finish();
         assert_ne!(over_ssh.says(&["direct mode needs a starter"]).status, 0);

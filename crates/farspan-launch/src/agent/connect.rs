@@ -29,6 +29,8 @@ pub enum AgentOptions {
         /// The direct step that it runs one rank of.
         guest_of: Option<StepId>,
     },
+    /// It poses as the agents of all of these hosts, to load the coordinator.
+    Crowd(String),
 }
 
 impl AgentOptions {
@@ -37,6 +39,7 @@ impl AgentOptions {
         match self {
             Self::Local => vec!["local".into()],
             Self::Streams => vec!["streams".into()],
+            Self::Crowd(hosts) => vec!["crowd".into(), hosts.into()],
             Self::Call { ticket, guest_of } => {
                 let role = guest_of.map_or("node".into(), |step| step.to_string());
                 [role.into()].into_iter().chain(ticket.clone().map(OsString::from)).collect()
@@ -50,6 +53,7 @@ impl AgentOptions {
         match words.first().and_then(|word| word.to_str()).unwrap_or_default() {
             "local" => Ok(Self::Local),
             "streams" => Ok(Self::Streams),
+            "crowd" => Ok(Self::Crowd(ticket.unwrap_or_default().display().to_string())),
             "node" => Ok(Self::Call { ticket, guest_of: None }),
             step => match step.parse() {
                 Ok(step) => Ok(Self::Call { ticket, guest_of: Some(step) }),
@@ -75,7 +79,9 @@ pub(super) fn connect(options: &AgentOptions) -> Result<(Link, Option<Pulse>, He
         Link::private(input, Some(output))
     };
     let (link, pulse) = match options {
-        AgentOptions::Local => (streams().cannot(|| "use the standard streams")?, None),
+        AgentOptions::Local | AgentOptions::Crowd(_) => {
+            (streams().cannot(|| "use the standard streams")?, None)
+        }
         AgentOptions::Streams => {
             let connection = std::env::var("SSH_CONNECTION").unwrap_or_default();
             let reached_at = connection.split(' ').nth(2).and_then(|address| address.parse().ok());

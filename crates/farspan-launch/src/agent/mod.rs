@@ -4,6 +4,7 @@
 
 mod clients;
 mod connect;
+mod crowd;
 mod keeper;
 mod memory;
 mod output;
@@ -25,7 +26,7 @@ pub use rank_environment::segment_sizes;
 use step::Step;
 pub use wire_up::host_pmix;
 
-use crate::net::{HEARTBEAT, Link, Pulse};
+use crate::net::{HEARTBEAT, Link, Pulse, Unanswered};
 use crate::os::{self, Reaped, Signals, Waits};
 use crate::protocol::{Delivery, FromAgent, Greeting, Launch, Report, Route, ToAgent};
 use crate::signal::{SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2};
@@ -38,6 +39,9 @@ pub(crate) const OUTSIDE_GRACE: Duration = Duration::from_secs(30);
 ///
 /// The process must have no other thread.
 pub fn run(options: &AgentOptions) -> Result<()> {
+    if let AgentOptions::Crowd(hosts) = options {
+        return crowd::run(hosts);
+    }
     let signals = Signals::take_over().cannot(|| "take over signals")?;
     os::adopt_orphans();
     let (mut link, pulse, hello) = connect::connect(options)?;
@@ -117,12 +121,13 @@ impl Agent {
             self.clients.flush();
             if now >= next_beat {
                 next_beat = now + HEARTBEAT;
-                if self.pulse.as_ref().is_some_and(Pulse::is_cut) {
+                if self.pulse.as_ref().is_some_and(|pulse| pulse.is_cut(&Unanswered::default())) {
                     return Ok(());
                 }
                 if !self.node.link.is_backed_up() {
                     self.node.link.send(&FromAgent::Heartbeat);
                 }
+                self.node.link.trim();
                 self.node.memory.sample();
             }
         }

@@ -22,6 +22,8 @@ const PROMPT_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_LINE: usize = 1 << 20;
 const DEFAULT_PIPE: usize = 1 << 16;
 const LARGE_PIPE: usize = 1 << 18;
+/// A piece that fits two encrypted records, and stays in the cache on its way.
+const READ: usize = 130_000;
 
 struct Pipe {
     rank: u32,
@@ -39,6 +41,7 @@ impl Pipe {
     /// Only for ranks that need it, since a user's pipes share a limit.
     fn enlarge(&mut self) {
         if let (false, Some(file)) = (std::mem::replace(&mut self.enlarged, true), &self.file) {
+            os::keep_freed_memory();
             let _ = rustix::pipe::fcntl_setpipe_size(file, LARGE_PIPE);
         }
     }
@@ -172,7 +175,7 @@ impl Output {
         if bytes == 0 {
             return false;
         }
-        self.window = self.window.min(lane::CAPACITY * 3 / 4);
+        self.window = lane::CAPACITY * 3 / 4;
         if !self.pipes[index].unfinished.is_empty() {
             self.emit(index, &[], false, node);
         }
@@ -228,7 +231,7 @@ impl Output {
         let Some(file) = &mut pipe.file else { return false };
         let mut scratch = std::mem::take(&mut node.scratch);
         if scratch.is_empty() {
-            scratch = vec![0; LARGE_PIPE];
+            scratch = vec![0; READ];
         }
         let count = match file.read(&mut scratch) {
             Ok(count @ 1..) => {

@@ -73,7 +73,7 @@ pub fn start(job: &Job, index: usize, facts: &NodeFacts) -> Result<(u32, Vec<Own
             argv: &argv.iter().map(|word| text(word)).collect::<io::Result<Vec<_>>>()?,
             environment: &environment,
             streams: [input.as_fd(), out.1.as_fd(), err.1.as_fd()],
-            inherited: (!spec.direct).then(|| pmi.as_fd()),
+            inherited: facts.serves_pmi().then(|| pmi.as_fd()),
             cpus: if job.launch.bound { &plan.cpus } else { &[] },
         })
     };

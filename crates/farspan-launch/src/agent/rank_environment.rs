@@ -54,6 +54,11 @@ impl NodeFacts {
             && !self.from_starter.iter().any(wired)
     }
 
+    /// Whether ranks get Farspan's PMI, and not their starter's.
+    pub fn serves_pmi(&self) -> bool {
+        !self.guest || self.is_isolated_guest()
+    }
+
     pub fn learn(&mut self, mut welcome: Welcome) {
         let forwarded = welcome.starter_environment.take();
         let forwarded: Option<HashMap<_, _>> =
@@ -130,7 +135,7 @@ impl<'a> Variables<'a> {
         variables.describe_rank(job, index, facts);
         variables.set(DEFAULTED, "");
         variables.default_sizes(job, plan);
-        if !spec.direct {
+        if facts.serves_pmi() {
             wire_up::describe(&mut variables, job, index, facts, pmi);
         }
         if spec.mask_gpus

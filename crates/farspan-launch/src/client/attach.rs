@@ -22,7 +22,7 @@ fn start(client: &Client, spec: StepSpec, say: &mut dyn FnMut(&str)) -> Result<S
 
 /// Queues a step that goes on without this process, and gives its id.
 pub fn detach(client: &Client, spec: StepSpec) -> Result<String, Outcome> {
-    let (pool, _) = client.describe(&mut |_| {})?;
+    let pool = client.identify()?;
     let step = start(client, StepSpec { detached: true, input: None, ..spec }, &mut |_| {})?;
     Ok(format!("{pool}.{step}"))
 }

@@ -165,6 +165,14 @@ impl Client {
         }
     }
 
+    /// The pool's id, as soon as it is ready and has answered all that was asked before.
+    pub fn identify(&self) -> Result<String, Outcome> {
+        self.ask(Order::Identify, &mut |_| {}, |notice| match notice {
+            Notice::Identified(id) => Some(id),
+            _ => None,
+        })
+    }
+
     /// The pool's id and nodes, as soon as it is ready.
     pub fn describe(&self, say: &mut dyn FnMut(&str)) -> Result<(String, Vec<Node>), Outcome> {
         self.ask(Order::Describe, say, |notice| match notice {

@@ -57,10 +57,7 @@ impl Coordinator {
     pub(super) fn guest_lost(&mut self, agent: AgentId, why: &str) {
         for id in self.steps_on(agent) {
             let Some(running) = self.running(id) else { continue };
-            let part = running.parts.iter().find(|part| part.agent == Some(agent));
-            let host = part
-                .map(|part| running.plan.nodes[part.node].share.name.clone())
-                .unwrap_or_default();
+            let host = running.host_of(agent);
             self.fail(id, Outcome::node_lost(&host, why));
             self.part_done(id, agent);
         }

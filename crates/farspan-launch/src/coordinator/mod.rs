@@ -2,6 +2,7 @@
 //! in, and [`Effect`]s come out.
 
 mod direct;
+mod ending;
 mod queue;
 mod running;
 #[cfg(test)]
@@ -19,7 +20,7 @@ use running::Running;
 use crate::agent::OUTSIDE_GRACE;
 use crate::protocol::{Chunk, Delivery, Notice, Order, Route, Target, ToAgent};
 use crate::record::Event;
-use crate::signal::{self, SIGKILL, SIGTERM, Warning};
+use crate::signal::{SIGKILL, SIGTERM, Warning};
 use crate::{Cause, Environment, Outcome, StepId, StepSpec};
 
 /// A node's agent has the node's position in the pool. Agents of direct steps come after those.
@@ -29,6 +30,7 @@ pub type ClientId = u64;
 #[derive(Debug)]
 pub enum Effect {
     Agent(AgentId, ToAgent),
+    Agents(Vec<AgentId>, ToAgent),
     Client(ClientId, Notice),
     /// Must be written before any message that comes after it is sent.
     Record(Option<StepId>, Event),
@@ -217,6 +219,7 @@ impl Coordinator {
             Order::Watch(id) => self.watch(client, id),
             Order::Describe => self
                 .tell(client, Notice::Described(self.setup.id.clone(), self.setup.nodes.clone())),
+            Order::Identify => self.tell(client, Notice::Identified(self.setup.id.clone())),
             Order::Own => self.owner = Some(client),
             Order::Close(outcome) => self.close(outcome, self.setup.grace),
             Order::Finish(outcome) => self.finish(outcome),
@@ -364,12 +367,4 @@ impl Warning {
     fn due(self, now: Instant, end: Instant) -> Instant {
         end.checked_sub(self.before).unwrap_or(now).max(now + Duration::from_secs(1))
     }
-}
-
-fn stopped_from_outside(signal: i32) -> Outcome {
-    let name = signal::name(signal);
-    Outcome::cancelled(
-        signal,
-        format!("stopped by a {name} from outside Farspan, such as a cancellation or a shutdown"),
-    )
 }

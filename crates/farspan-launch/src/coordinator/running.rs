@@ -1,20 +1,17 @@
-//! A step from its launch to its end.
+//! A step from its launch on: its parts, and what their agents report.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_plan::{Plan, Sharing, Size, hostlist};
+use farspan_plan::{Plan, Size, hostlist};
 
 use super::queue::Scope;
-use super::{AgentId, Alarm, ClientId, Coordinator, Effect, stopped_from_outside};
-use crate::outcome::Culprit;
+use super::{AgentId, Alarm, ClientId, Coordinator, Effect};
 use crate::protocol::{
-    ATTACHED_LOG, Chunk, Delivery, Exit, Launch, Notice, Placed, Process, RankEnd, Receipt, Report,
-    Route, ToAgent,
+    ATTACHED_LOG, Chunk, Launch, Notice, Placed, Process, Receipt, Report, ToAgent,
 };
 use crate::record::{Event, Tally};
-use crate::signal::SIGTERM;
 use crate::{Cause, Error, Outcome, StepId};
 
 /// The most output of a step that is on its way to the reader, however slow that is.
@@ -28,8 +25,8 @@ pub struct Part {
     /// The position of its node in the plan, and of its ranks in that node's.
     pub node: usize,
     pub ranks: Range<usize>,
-    launched: bool,
-    done: bool,
+    pub launched: bool,
+    pub done: bool,
     processes: Vec<Process>,
     /// The sum of its ranks' peaks.
     held: Size,
@@ -45,24 +42,31 @@ pub struct Running {
     /// Whether the starter of a direct step has yet to end.
     pub starter_running: bool,
     /// The signal that it is being stopped with.
-    stopping: Option<i32>,
+    pub stopping: Option<i32>,
+    /// The least time that its ranks have been given to stop in.
+    pub grace: Option<Duration>,
     /// Where each agent's part is in `parts`.
-    part_of: std::collections::HashMap<AgentId, usize>,
+    pub part_of: std::collections::HashMap<AgentId, usize>,
     parts_started: usize,
-    parts_done: usize,
+    pub parts_done: usize,
     /// Whether any rank has joined PMI, and the first that succeeded without doing so.
-    joined: bool,
-    absentee: Option<u32>,
+    pub joined: bool,
+    pub absentee: Option<u32>,
     fence: (usize, Vec<u8>),
-    peak: Size,
+    pub peak: Size,
     traffic: Tally,
     logged: usize,
-    alarms: Vec<(Instant, Alarm)>,
+    pub alarms: Vec<(Instant, Alarm)>,
 }
 
 impl Running {
     pub fn is_on(&self, agent: AgentId) -> bool {
         self.part_of.get(&agent).is_some_and(|&part| !self.parts[part].done)
+    }
+
+    /// The host of the part that an agent runs.
+    pub fn host_of(&self, agent: AgentId) -> String {
+        self.plan.nodes[self.parts[self.part_of[&agent]].node].share.name.clone()
     }
 
     pub fn is_ending(&self) -> bool {
@@ -78,7 +82,7 @@ impl Running {
         self.part_of.len() == self.parts.len()
     }
 
-    fn node_of(&self, rank: u32) -> &farspan_plan::NodePlan {
+    pub fn node_of(&self, rank: u32) -> &farspan_plan::NodePlan {
         &self.plan.nodes[self.plan.nodes.partition_point(|node| node.ranks[0].rank <= rank) - 1]
     }
 
@@ -87,7 +91,7 @@ impl Running {
     }
 
     /// The record's entry for its end.
-    fn ending(&self, outcome: Outcome, detached: bool) -> Event {
+    pub fn ending(&self, outcome: Outcome, detached: bool) -> Event {
         let nodes = self.parts.chunk_by(|a, b| a.node == b.node).filter(|_| self.size() > 1);
         Event::Ended {
             outcome,
@@ -98,7 +102,7 @@ impl Running {
         }
     }
 
-    fn active_agents(&self) -> Vec<AgentId> {
+    pub fn active_agents(&self) -> Vec<AgentId> {
         self.parts
             .iter()
             .filter(|part| part.launched && !part.done)
@@ -183,7 +187,7 @@ impl Coordinator {
                 bound: node.unbound.is_none(),
                 node_memory: node.share.usable,
                 least_node_memory,
-                window: (IN_FLIGHT / count as u32).clamp(16 << 10, 2 << 20),
+                window: (IN_FLIGHT / count as u32).clamp(16 << 10, 512 << 10),
             };
             part.launched = true;
             self.effects.extend(
@@ -224,10 +228,9 @@ impl Coordinator {
                 running.fence.1.extend(bytes);
                 if running.fence.0 == running.parts.len() {
                     let (_, all) = std::mem::take(&mut running.fence);
-                    running
-                        .active_agents()
-                        .into_iter()
-                        .for_each(|agent| self.command(agent, ToAgent::Release(id, all.clone())));
+                    let release =
+                        Effect::Agents(running.active_agents(), ToAgent::Release(id, all));
+                    self.effects.push(release);
                 }
             }
             Report::Aborted { rank, status, predicate } => {
@@ -241,7 +244,7 @@ impl Coordinator {
                 self.rank_ended(id, end)
             }
             Report::Failed(why) => {
-                let host = running.plan.nodes[running.parts[part].node].share.name.clone();
+                let host = running.host_of(agent);
                 let failure = Outcome::from(Error::failure(format!("on {host}: {why}")));
                 self.fail(id, Outcome { host: Some(host), ..failure });
             }
@@ -281,7 +284,7 @@ impl Coordinator {
             .for_each(|placed| self.tell(client, Notice::Started(id, placed)));
     }
 
-    fn announce(&mut self, id: StepId, notice: Notice) {
+    pub(super) fn announce(&mut self, id: StepId, notice: Notice) {
         let step = &self.steps[&id];
         self.effects.extend(
             step.owner
@@ -328,177 +331,6 @@ impl Coordinator {
         };
         if let Some(agent) = running.parts.iter().find(has_rank).and_then(|part| part.agent) {
             self.command(agent, ToAgent::Input(id, bytes));
-        }
-    }
-
-    fn culprit(&self, id: StepId, rank: u32) -> Culprit<'_> {
-        let step = &self.steps[&id];
-        let host = step.running.as_ref().map_or("", |running| &running.node_of(rank).share.name);
-        Culprit { rank, host, program: step.spec.program_of(rank).argv[0].display().to_string() }
-    }
-
-    fn rank_ended(&mut self, id: StepId, end: RankEnd) {
-        let Some(running) = self.running(id) else { return };
-        running.peak = running.peak.max(end.peak);
-        let (stopping, offered) = (running.stopping, running.node_of(end.rank).ranks[0].memory);
-        let culprit = self.culprit(id, end.rank);
-        let failure = match (culprit.ended(&end.exit), &end.out_of_memory, stopping) {
-            (Some(failure), Some(kill), _) => Some(culprit.out_of_memory(
-                failure.status,
-                kill,
-                offered,
-                end.peak,
-                self.setup.scheduled,
-            )),
-            (_, _, Some(signal)) if matches!(end.exit, Exit::Signal(_)) => {
-                Some(stopped_from_outside(signal))
-            }
-            (None, _, None) if self.steps[&id].spec.lasting => Some(culprit.did(
-                Cause::Exited,
-                1,
-                "exited with status 0, though it was to run until stopped",
-            )),
-            (None, _, None) if end.joined && !end.finalised => Some(culprit.did(
-                Cause::Exited,
-                1,
-                "exited without finalising (MPI_Finalize), which would leave the others waiting",
-            )),
-            (failure, ..) => failure,
-        };
-        let Some(running) = self.running(id) else { return };
-        match failure {
-            // A rank that sees its peer vanish may be heard of before the kill that caused it.
-            Some(failure) if failure.cause == Cause::OutOfMemory => {
-                running
-                    .verdict
-                    .take_if(|verdict| matches!(verdict.cause, Cause::Exited | Cause::Signalled));
-                self.fail(id, failure);
-            }
-            // Ranks that were told to stop keep all of the time that they were given.
-            Some(failure) if stopping.is_some() => drop(running.verdict.get_or_insert(failure)),
-            Some(failure) => self.fail(id, failure),
-            None if !end.joined && stopping.is_none() => {
-                running.absentee.get_or_insert(end.rank);
-                self.check_attendance(id);
-            }
-            None => {}
-        }
-    }
-
-    /// Ranks that have joined PMI wait at its barrier for all the others.
-    fn check_attendance(&mut self, id: StepId) {
-        if let Some(rank) =
-            self.running(id).filter(|running| running.joined).and_then(|running| running.absentee)
-        {
-            let predicate =
-                "exited without joining the others (MPI_Init), which would leave them waiting";
-            self.fail(id, self.culprit(id, rank).did(Cause::Exited, 1, predicate));
-        }
-    }
-
-    pub(super) fn signal(&mut self, id: StepId, signal: i32, route: Route) {
-        let agents = self.running(id).map(|running| running.active_agents()).unwrap_or_default();
-        agents.into_iter().for_each(|agent| {
-            self.command(agent, ToAgent::Signal(id, Delivery { signal, route, grace: None }))
-        });
-    }
-
-    /// Without an `outcome`, a step that has started ends as its ranks do.
-    pub(super) fn stop(&mut self, id: StepId, delivery: Delivery, outcome: Option<Outcome>) {
-        let Some(step) = self.steps.get_mut(&id) else { return };
-        let Some(running) = &mut step.running else {
-            return self.end(id, outcome.unwrap_or(stopped_from_outside(delivery.signal)));
-        };
-        running.stopping.get_or_insert(delivery.signal);
-        let never_launched = running.parts.iter_mut().filter(|part| !part.launched && !part.done);
-        let dropped = never_launched.map(|part| part.done = true).count();
-        running.parts_done += dropped;
-        let outcome = outcome.or((dropped > 0).then(|| stopped_from_outside(delivery.signal)));
-        running.verdict = running.verdict.take().or(outcome);
-        running
-            .active_agents()
-            .into_iter()
-            .for_each(|agent| self.command(agent, ToAgent::Signal(id, delivery)));
-        if dropped > 0 {
-            self.settle(id);
-        }
-    }
-
-    pub(super) fn part_done(&mut self, id: StepId, agent: AgentId) {
-        if let Some(running) = self.running(id).filter(|running| running.is_on(agent)) {
-            running.parts[running.part_of[&agent]].done = true;
-            running.parts_done += 1;
-            self.settle(id);
-        }
-    }
-
-    /// Ends a step whose ranks are gone, once nothing else is using its share.
-    pub(super) fn settle(&mut self, id: StepId) {
-        let Some(running) =
-            self.running(id).filter(|running| running.parts_done == running.parts.len())
-        else {
-            return;
-        };
-        if running.inner.as_ref().is_some_and(|inner| inner.members > 0) {
-            let children = self.steps_where(|step| {
-                step.spec.parent == Some(id)
-                    && step.running.as_ref().is_none_or(|running| running.verdict.is_none())
-            });
-            let outcome = Outcome::cancelled(
-                SIGTERM,
-                format!("stopped because step {}, which started it, ended", self.step_name(id)),
-            );
-            children.into_iter().for_each(|child| self.fail(child, outcome.clone()));
-        } else if running.starter_running {
-            self.effects.push(Effect::EndRanks(id));
-        } else {
-            let outcome = running.verdict.take().unwrap_or_else(Outcome::success);
-            self.end(id, self.blame_time_limit(outcome));
-        }
-    }
-
-    /// PBS and LSF stop a job at its limit with a signal, and give the reason only afterwards.
-    /// LSF's first is SIGUSR2, and its last comes ten minutes later.
-    fn blame_time_limit(&self, outcome: Outcome) -> Outcome {
-        let (early, late) = (Duration::from_secs(3), Duration::from_secs(660));
-        let due = self.end.is_some_and(|end| end < self.now + early && self.now < end + late);
-        let signal = i32::from(outcome.status) - 128;
-        let sent = [libc::SIGTERM, libc::SIGKILL, libc::SIGUSR2].contains(&signal);
-        let outside =
-            || outcome.cause == Cause::Signalled || outcome == stopped_from_outside(signal);
-        if self.setup.scheduled && due && sent && outside() {
-            Outcome::time_limit(None)
-        } else {
-            outcome
-        }
-    }
-
-    fn end(&mut self, id: StepId, outcome: Outcome) {
-        let parent = self.steps[&id].spec.parent;
-        self.remove(id, outcome);
-        self.admit(parent);
-        parent.into_iter().for_each(|parent| self.settle(parent));
-    }
-
-    /// Records a step's end, tells those who care, and frees what it had.
-    pub(super) fn remove(&mut self, id: StepId, outcome: Outcome) {
-        let step = &self.steps[&id];
-        let never_ran = Running::default();
-        let ending = step.running.as_ref().unwrap_or(&never_ran);
-        let ending = ending.ending(outcome.clone(), step.spec.detached);
-        self.effects.push(Effect::Record(Some(id), ending));
-        self.announce(id, Notice::Ended(id, outcome));
-        let step = self.steps.remove(&id).expect("the step is known");
-        if let Some(attached) = step.owner.and_then(|owner| self.clients.get_mut(&owner)) {
-            attached.remove(&id);
-        }
-        for alarm in step.running.iter().flat_map(|running| &running.alarms) {
-            self.alarms.remove(alarm);
-        }
-        let scope = self.scope(step.spec.parent).expect("a parent outlives its steps");
-        scope.members -= 1;
-        if let (Some(running), Sharing::Disjoint) = (step.running, step.spec.sharing) {
-            scope.ledger.give_back(&running.plan);
         }
     }
 }

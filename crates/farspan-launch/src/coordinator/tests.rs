@@ -53,15 +53,7 @@ impl Simulation {
             match effect {
                 Effect::Agent(agent, ToAgent::Launch(launch)) => {
                     let ranks = || launch.ranks.iter().map(|plan| plan.rank);
-                    let end = |rank| RankEnd {
-                        rank,
-                        exit: Exit::Code(0),
-                        peak: Size(0),
-                        out_of_memory: None,
-                        joined: false,
-                        finalised: false,
-                        traffic: None,
-                    };
+                    let end = |rank| RankEnd::new(rank, Exit::Code(0), Size(0));
                     let reports =
                         (launch.head_port.is_none().then_some(Report::HeadPort(1)).into_iter())
                             .chain([Report::Started(
@@ -149,9 +141,14 @@ fn every_step_ends_exactly_once_whatever_happens() {
 }
 
 #[test]
-fn a_step_of_a_hundred_thousand_ranks_runs_on_two_thousand_agents() {
-    let (mut rng, mut pool) = (fastrand::Rng::with_seed(1), Simulation::new(2000, 50));
-    pool.start(0, 100_000, None);
-    let reports = std::iter::from_fn(|| pool.advance(&mut rng).then_some(())).count();
-    assert_eq!((reports, &pool.ended[&0]), (100_000 + 2 * 2000 + 1, &Outcome::success()));
+fn when_every_rank_aborts_each_agent_is_told_once() {
+    let mut pool = Simulation::new(20, 5);
+    pool.start(0, 100, None);
+    pool.coordinator.report(0, 0, Report::HeadPort(1));
+    pool.absorb();
+    for rank in 0..100 {
+        let abort = Report::Aborted { rank, status: 3, predicate: "aborted".into() };
+        pool.coordinator.report(rank as usize / 5, 0, abort);
+    }
+    assert_eq!(pool.coordinator.take_effects().len(), 20);
 }

@@ -3,9 +3,11 @@
 //! A message is a 32-bit length and a postcard value. On TCP that stream is cut into Noise
 //! records, each with a 16-bit length, after a handshake that proves the job's secret both ways.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -13,12 +15,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Secret;
+use super::buffer::Buffer;
 use crate::os;
 use crate::protocol::{Greeting, VERSION};
 
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const TAG: usize = 16;
 const RECORD: usize = u16::MAX as usize - TAG;
+/// How much of a shared message each link copies at a time.
+const PIECE: usize = 32 << 10;
 const MAX_MESSAGE: usize = 1 << 30;
 /// Starts what a caller sends. Anything before it is a login script's chatter.
 const MARKER: &[u8] = b"\0farspan\0";
@@ -27,49 +32,39 @@ fn invalid(what: impl ToString) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, what.to_string())
 }
 
-/// Bytes that are added at one end and used from the other.
-#[derive(Default)]
-struct Buffer {
-    /// Kept at its greatest length, so that room need not be zeroed again.
-    bytes: Vec<u8>,
-    start: usize,
-    end: usize,
+/// Appends one Noise record, which `write` puts into the room that it is given.
+fn push_record(
+    wire: &mut Buffer,
+    most: usize,
+    write: impl FnOnce(&mut [u8]) -> Result<usize, snow::Error>,
+) -> io::Result<()> {
+    let record = |room: &mut [u8]| {
+        let length = write(&mut room[2..]).map_err(invalid)?;
+        room[..2].copy_from_slice(&(length as u16).to_be_bytes());
+        Ok(2 + length)
+    };
+    wire.fill(2 + most, record).map(drop)
 }
 
-impl Buffer {
-    fn data(&self) -> &[u8] {
-        &self.bytes[self.start..self.end]
-    }
+fn push_message(plain: &mut Buffer, message: &impl Serialize) {
+    let pushed = postcard::experimental::serialized_size(message).and_then(|size| {
+        plain.fill(4 + size, |room| {
+            room[..4].copy_from_slice(&(size as u32).to_le_bytes());
+            postcard::to_slice(message, &mut room[4..]).map(|_| 4 + size)
+        })
+    });
+    pushed.expect("messages can be serialised");
+}
 
-    fn room(&mut self, wanted: usize) -> &mut [u8] {
-        if self.start == self.end
-            || (self.bytes.len() - self.end < wanted && self.start >= self.end - self.start)
-        {
-            self.bytes.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
-        }
-        if self.bytes.len() - self.end < wanted {
-            self.bytes.resize(self.end + wanted, 0);
-        }
-        &mut self.bytes[self.end..]
-    }
+/// A message that is held once, however many links it is sent on.
+#[derive(Clone)]
+pub struct Frame(Arc<Buffer>);
 
-    fn push(&mut self, bytes: &[u8]) {
-        self.room(bytes.len())[..bytes.len()].copy_from_slice(bytes);
-        self.end += bytes.len();
-    }
-
-    /// Appends one Noise record, which `write` puts into the room that it is given.
-    fn push_record(
-        &mut self,
-        most: usize,
-        write: impl FnOnce(&mut [u8]) -> Result<usize, snow::Error>,
-    ) -> io::Result<()> {
-        let room = self.room(2 + most);
-        let length = write(&mut room[2..2 + most]).map_err(invalid)?;
-        room[..2].copy_from_slice(&(length as u16).to_be_bytes());
-        self.end += 2 + length;
-        Ok(())
+impl Frame {
+    pub fn of(message: &impl Serialize) -> Self {
+        let mut bytes = Buffer::default();
+        push_message(&mut bytes, message);
+        Self(Arc::new(bytes))
     }
 }
 
@@ -89,6 +84,8 @@ pub struct Link {
     plain_in: Buffer,
     plain_out: Buffer,
     wire_out: Buffer,
+    /// What follows `plain_out`, each with how much of it has been moved there.
+    backlog: VecDeque<(Frame, usize)>,
     /// How much to ask for in a read. It starts small, because most links carry little.
     appetite: usize,
     marker_seen: bool,
@@ -109,6 +106,7 @@ impl Link {
             plain_in: Buffer::default(),
             plain_out: Buffer::default(),
             wire_out: Buffer::default(),
+            backlog: VecDeque::new(),
             appetite: 4096,
             marker_seen: false,
             version_seen: false,
@@ -130,7 +128,7 @@ impl Link {
             if calling { builder.build_initiator() } else { builder.build_responder() }
                 .map_err(invalid)?;
         if calling {
-            link.wire_out.push_record(128, |room| handshake.write_message(&[], room))?;
+            push_record(&mut link.wire_out, 128, |room| handshake.write_message(&[], room))?;
         }
         link.cipher = Cipher::Handshake(Box::new(handshake));
         Ok(link)
@@ -150,8 +148,15 @@ impl Link {
 
     /// Whether bytes are waiting for the stream to take them.
     pub fn is_backed_up(&self) -> bool {
-        !self.wire_out.data().is_empty()
-            || (!self.is_shaking_hands() && !self.plain_out.data().is_empty())
+        let unsealed = !self.plain_out.is_empty() || !self.backlog.is_empty();
+        !self.wire_out.is_empty() || (unsealed && !self.is_shaking_hands())
+    }
+
+    /// Gives back the memory that a burst took.
+    pub fn trim(&mut self) {
+        let Self { wire_in, plain_in, plain_out, wire_out, .. } = self;
+        [wire_in, plain_in, plain_out, wire_out].into_iter().for_each(Buffer::trim);
+        self.appetite = 4096;
     }
 
     /// Queues what the calling end says first.
@@ -166,8 +171,8 @@ impl Link {
         if !self.marker_seen {
             let data = self.plain_in.data();
             let found = memchr::memmem::find(data, MARKER);
-            self.plain_in.start +=
-                found.map_or(data.len().saturating_sub(MARKER.len()), |at| at + MARKER.len());
+            let chatter = data.len().saturating_sub(MARKER.len());
+            self.plain_in.consume(found.map_or(chatter, |at| at + MARKER.len()));
             self.marker_seen = found.is_some();
         }
         if self.marker_seen && !self.version_seen {
@@ -186,12 +191,15 @@ impl Link {
 
     /// Queues a message for [`flush`](Self::flush).
     pub fn send(&mut self, message: &impl Serialize) {
-        let size =
-            postcard::experimental::serialized_size(message).expect("messages can be serialised");
-        let room = self.plain_out.room(4 + size);
-        room[..4].copy_from_slice(&(size as u32).to_le_bytes());
-        postcard::to_slice(message, &mut room[4..]).expect("there is room for the message");
-        self.plain_out.end += 4 + size;
+        match self.backlog.is_empty() {
+            true => push_message(&mut self.plain_out, message),
+            false => self.send_frame(Frame::of(message)),
+        }
+    }
+
+    /// The same, for a message that other links are sending too.
+    pub fn send_frame(&mut self, frame: Frame) {
+        self.backlog.push_back((frame, 0));
     }
 
     /// The next message among those that [`fill`](Self::fill) has read.
@@ -206,10 +214,13 @@ impl Link {
             )));
         }
         let Some(bytes) = rest.get(..length) else { return Ok(None) };
+        if length >= PIECE {
+            os::keep_freed_memory();
+        }
         let message = postcard::from_bytes(bytes).map_err(|_| {
             invalid("a message could not be read; is farspan the same build on every node?")
         })?;
-        self.plain_in.start += 4 + length;
+        self.plain_in.consume(4 + length);
         Ok(Some(message))
     }
 
@@ -217,14 +228,24 @@ impl Link {
     pub fn flush(&mut self) -> io::Result<()> {
         let fd = self.output.as_ref().unwrap_or(&self.input);
         loop {
+            if self.plain_out.is_empty()
+                && self.wire_out.is_empty()
+                && let Some((frame, moved)) = self.backlog.pop_front()
+            {
+                let rest = &frame.0.data()[moved..];
+                self.plain_out.push(&rest[..rest.len().min(PIECE)]);
+                if rest.len() > PIECE {
+                    self.backlog.push_front((frame, moved + PIECE));
+                }
+            }
             if let Cipher::Noise(noise) = &mut self.cipher {
-                // A few records at a time stay in the cache between the cipher and the socket.
-                while !self.plain_out.data().is_empty() && self.wire_out.data().len() < 4 * RECORD {
+                // Two records at a time stay in the cache between the cipher and the socket.
+                while !self.plain_out.is_empty() && self.wire_out.data().len() < 2 * RECORD {
                     let plain = self.plain_out.data();
                     let plain = &plain[..plain.len().min(RECORD)];
-                    self.wire_out
-                        .push_record(plain.len() + TAG, |room| noise.write_message(plain, room))?;
-                    self.plain_out.start += plain.len();
+                    let seal = |room: &mut [u8]| noise.write_message(plain, room);
+                    push_record(&mut self.wire_out, plain.len() + TAG, seal)?;
+                    self.plain_out.consume(plain.len());
                 }
             }
             let out = if matches!(self.cipher, Cipher::None) {
@@ -232,11 +253,11 @@ impl Link {
             } else {
                 &mut self.wire_out
             };
-            if out.data().is_empty() {
+            if out.is_empty() {
                 return Ok(());
             }
             match rustix::io::write(fd, out.data()) {
-                Ok(written) => out.start += written,
+                Ok(written) => out.consume(written),
                 Err(rustix::io::Errno::AGAIN) => return Ok(()),
                 Err(rustix::io::Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
@@ -251,17 +272,15 @@ impl Link {
         } else {
             &mut self.wire_in
         };
-        let room = &mut into.room(self.appetite)[..self.appetite];
-        match rustix::io::retry_on_intr(|| rustix::io::read(&self.input, &mut *room)) {
+        let read = |room: &mut [u8]| {
+            rustix::io::retry_on_intr(|| rustix::io::read(&self.input, &mut *room))
+        };
+        match into.fill(self.appetite, read) {
             Ok(0) => {
                 return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
             }
-            Ok(count) => {
-                into.end += count;
-                if count == self.appetite {
-                    self.appetite = (count * 4).min(1 << 18);
-                }
-            }
+            Ok(count) if count == self.appetite => self.appetite = (count * 4).min(1 << 17),
+            Ok(_) => {}
             Err(rustix::io::Errno::AGAIN) => return Ok(false),
             Err(error) => return Err(error.into()),
         }
@@ -275,15 +294,15 @@ impl Link {
             let forged = |_| invalid("the other end does not have this job's secret");
             match &mut self.cipher {
                 Cipher::Noise(noise) => {
-                    self.plain_in.end += noise
-                        .read_message(record, self.plain_in.room(record.len()))
-                        .map_err(forged)?;
+                    let open = |room: &mut [u8]| noise.read_message(record, room);
+                    self.plain_in.fill(record.len(), open).map_err(forged)?;
                 }
                 Cipher::Handshake(handshake) => {
                     handshake.read_message(record, &mut [0; 128]).map_err(forged)?;
                     if !handshake.is_initiator() {
-                        self.wire_out
-                            .push_record(128, |room| handshake.write_message(&[], room))?;
+                        push_record(&mut self.wire_out, 128, |room| {
+                            handshake.write_message(&[], room)
+                        })?;
                     }
                     if let Cipher::Handshake(done) =
                         std::mem::replace(&mut self.cipher, Cipher::None)
@@ -296,7 +315,7 @@ impl Link {
                 }
                 Cipher::None => break,
             }
-            self.wire_in.start += 2 + record.len();
+            self.wire_in.consume(2 + record.len());
         }
         Ok(())
     }
@@ -340,9 +359,16 @@ mod tests {
         let messages: Vec<String> = (0..60)
             .map(|_| rng.alphabetic().to_string().repeat(rng.usize(..400_000) >> rng.u32(..16)))
             .collect();
-        messages.iter().for_each(|message| caller.send(message));
+        for message in &messages {
+            if rng.u8(..8) == 0 {
+                caller.send_frame(Frame::of(message))
+            } else {
+                caller.send(message)
+            }
+        }
         for message in &messages {
             assert_eq!(&pump(&mut caller, &mut callee, Link::receive::<String>).unwrap(), message);
+            [&mut caller, &mut callee].into_iter().for_each(Link::trim);
         }
     }
 

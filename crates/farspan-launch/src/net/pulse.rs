@@ -3,13 +3,19 @@
 //! Both ends send heartbeats, but silence proves nothing: a suspended job is silent too. Its
 //! kernel still acknowledges what it is sent, so after a silence the kernel here is asked.
 
-use std::net::{SocketAddr, TcpStream};
+use std::cell::OnceCell;
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use crate::os;
 
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_secs(11);
+
+/// The kernel's answer about every connection, which is asked for at most once.
+#[derive(Default)]
+pub struct Unanswered(OnceCell<HashSet<(u16, IpAddr, u16)>>);
 
 /// When the other end of a TCP connection was last heard from.
 pub struct Pulse {
@@ -40,7 +46,9 @@ impl Pulse {
         self.heard = Instant::now();
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.heard.elapsed() > SILENCE && os::is_unanswered(self.local_port, self.remote)
+    pub fn is_cut(&self, unanswered: &Unanswered) -> bool {
+        let connection = (self.local_port, self.remote.ip().to_canonical(), self.remote.port());
+        self.heard.elapsed() > SILENCE
+            && unanswered.0.get_or_init(os::unanswered).contains(&connection)
     }
 }

@@ -46,6 +46,25 @@ pub fn allow_open_files(needed: u64) -> Result<(), u64> {
     limit.maximum.filter(|&most| most < needed).map_or(Ok(()), Err)
 }
 
+/// The most open files that this process could be allowed.
+pub fn most_open_files() -> u64 {
+    rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
+}
+
+/// For bulk output: stops the allocator from handing each piece's pages back to the kernel, only to
+/// fault them in again for the next, which was a quarter of the cost.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        // SAFETY: these only set thresholds, under the allocator's own lock.
+        ONCE.call_once(|| unsafe {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+        });
+    }
+}
+
 pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
     Ok(rustix::io::ioctl_fionbio(fd, true)?)
 }

@@ -1,5 +1,6 @@
 //! Sockets: addresses, ports, passing files, and asking the kernel about a peer.
 
+use std::collections::HashSet;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
@@ -94,8 +95,9 @@ pub fn connect_locally(pool: &str) -> Option<UnixStream> {
     UnixStream::connect_addr(&pool_socket(pool).ok()?).ok().filter(is_ours)
 }
 
-/// Whether the kernel has tried several times in vain to reach the other end of a TCP connection.
-pub fn is_unanswered(local_port: u16, remote: SocketAddr) -> bool {
+/// The TCP connections whose other end the kernel has tried several times in vain to reach: the
+/// local port, and the remote address and port.
+pub fn unanswered() -> HashSet<(u16, IpAddr, u16)> {
     let address = |text: &str| {
         let (ip, port) = text.split_once(':')?;
         let words = (0..ip.len() / 8)
@@ -105,18 +107,15 @@ pub fn is_unanswered(local_port: u16, remote: SocketAddr) -> bool {
         let ip = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from).or_else(|_| v6()).ok()?;
         Some((ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
     };
-    let attempts = |line: &str| {
+    let connection = |line: &str| {
         let fields: Vec<&str> = line.split_whitespace().collect();
-        let ours = address(fields.get(1)?)?.1 == local_port
-            && address(fields.get(2)?)? == (remote.ip().to_canonical(), remote.port());
         let (retransmissions, probes) =
             (u32::from_str_radix(fields.get(6)?, 16).ok()?, fields.get(8)?.parse().ok()?);
-        ours.then_some(retransmissions.max(probes))
+        let (local, remote) = (address(fields[1])?, address(fields[2])?);
+        (retransmissions.max(probes) >= 4).then_some((local.1, remote.0, remote.1))
     };
-    let table = |name| std::fs::read_to_string(name).unwrap_or_default();
-    ["/proc/net/tcp", "/proc/net/tcp6"]
-        .into_iter()
-        .any(|name| table(name).lines().filter_map(attempts).any(|count| count >= 4))
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(std::fs::read_to_string);
+    tables.iter().flatten().flat_map(|table| table.lines()).filter_map(connection).collect()
 }
 
 const MOST_FILES: usize = 4;

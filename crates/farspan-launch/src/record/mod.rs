@@ -2,6 +2,7 @@
 //!
 //! `docs/records.md` gives the format.
 
+mod lines;
 mod output;
 mod read;
 mod store;

@@ -1,13 +1,13 @@
 //! Reads the record of one attempt, which may still be growing or have been cut short.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io;
 
 use farspan_plan::Size;
 
+use super::lines::{Lines, step_of};
 use super::{Entry, Event, FORMAT, NodeRecord, Opening, Slot, Traffic};
-use crate::{Context, Error, Outcome, Placed, Result, StepId};
+use crate::{Context, Outcome, Placed, Result, StepId};
 
 /// Which steps to read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,8 +64,6 @@ pub struct Attempt {
     pub ready: Option<u64>,
     /// Its nodes.
     pub nodes: Vec<NodeRecord>,
-    /// The nodes that were lost, and why.
-    pub lost: Vec<(String, String)>,
     /// The steps that were asked for.
     pub steps: BTreeMap<StepId, StepRecord>,
     /// When and how it ended.
@@ -81,62 +79,65 @@ impl Attempt {
     /// One attempt, unless not even its first line is there yet.
     pub fn read(slot: &Slot, number: u32, steps: Steps) -> Result<Option<Self>> {
         let path = slot.events_path(number);
-        let reading = || format!("read {}", path.display());
-        let mut file = BufReader::with_capacity(1 << 16, File::open(&path).cannot(reading)?);
-        let wanted = match steps {
-            Steps::One(step) => format!("{{\"step\":{step},"),
-            Steps::All => "{".into(),
-            Steps::None => "\n".into(),
+        let read =
+            Lines::open(&path).and_then(|mut lines| Self::read_from(&mut lines, number, steps));
+        read.cannot(|| format!("read {}", path.display()))
+    }
+
+    /// Unless all steps are wanted, most of the file is jumped over.
+    fn read_from(lines: &mut Lines, number: u32, steps: Steps) -> io::Result<Option<Self>> {
+        let Some(first) = lines.next()? else { return Ok(None) };
+        check_format(first).map_err(io::Error::other)?;
+        let Entry { event: Event::Opened(opening), time, .. } = lines.entry()? else {
+            return Err(io::Error::other("the record has lost its first line"));
         };
-        let (mut attempt, mut line) = (None::<Self>, Vec::new());
-        for line_number in 1.. {
-            line.clear();
-            file.read_until(b'\n', &mut line).cannot(reading)?;
-            if !line.ends_with(b"\n") {
-                break;
-            }
-            if line.starts_with(b"{\"step\":") && !line.starts_with(wanted.as_bytes()) {
-                continue;
-            }
-            let bad = |problem: String| {
-                Error::failure(format!("{}, line {line_number}: {problem}", path.display()))
-            };
-            if line_number == 1 {
-                check_format(&line).map_err(bad)?;
-            }
-            let entry: Entry = serde_json::from_slice(&line)
-                .map_err(|error| bad(format!("the record is damaged: {error}")))?;
-            match (&mut attempt, entry) {
-                (Some(attempt), entry) => attempt.apply(entry),
-                (None, Entry { event: Event::Opened(opening), time, .. }) => {
-                    attempt = Some(Self::new(number, opening, time))
-                }
-                (None, _) => return Err(bad("the record has lost its first line".into())),
+        let mut attempt = Self::new(number, opening, time);
+        while lines.next()?.is_some_and(|line| steps == Steps::All || step_of(line).is_none()) {
+            attempt.apply(lines.entry()?);
+        }
+        // The end is read first, so that a job is never seen to close before a step that did not.
+        let (body, last) = (lines.position(), lines.last()?);
+        if steps != Steps::All && last.is_some_and(|line| step_of(line).is_none()) {
+            attempt.apply(lines.entry()?);
+        }
+        let Steps::One(wanted) = steps else { return Ok(Some(attempt)) };
+        lines.seek_before_step(body, wanted)?;
+        while attempt.steps.get(&wanted).is_none_or(|step| step.ended.is_none())
+            && let Some(line) = lines.next()?
+        {
+            if step_of(line) == Some(wanted) {
+                attempt.apply(lines.entry()?);
             }
         }
-        Ok(attempt)
+        Ok(Some(attempt))
+    }
+
+    /// The nodes that it lost, and why.
+    pub fn losses(&self, slot: &Slot) -> Result<BTreeMap<String, String>> {
+        let path = slot.events_path(self.number);
+        let read = || {
+            let (mut lines, mut losses) = (Lines::open(&path)?, BTreeMap::new());
+            while let Some(line) = lines.next()? {
+                if step_of(line).is_none()
+                    && let Event::NodeLost { host, why } = lines.entry()?.event
+                {
+                    losses.insert(host, why);
+                }
+            }
+            io::Result::Ok(losses)
+        };
+        read().cannot(|| format!("read {}", path.display()))
     }
 
     fn new(number: u32, opening: Opening, opened: u64) -> Self {
-        let (nodes, lost, steps) = Default::default();
-        Self {
-            number,
-            opening,
-            opened,
-            requested: None,
-            ready: None,
-            nodes,
-            lost,
-            steps,
-            closed: None,
-        }
+        let (nodes, steps) = Default::default();
+        Self { number, opening, opened, requested: None, ready: None, nodes, steps, closed: None }
     }
 
     fn apply(&mut self, Entry { step, time, log, event }: Entry) {
         match (event, step.map(|step| self.steps.entry(step).or_default())) {
             (Event::Requested { job }, _) => self.requested = Some(job),
             (Event::Ready { nodes }, _) => (self.ready, self.nodes) = (Some(time), nodes),
-            (Event::NodeLost { host, why }, _) => self.lost.push((host, why)),
             (Event::Closed { outcome }, _) => self.closed = Some((time, outcome)),
             (Event::Queued { command, name, parent }, Some(step)) => {
                 *step = StepRecord {

@@ -1,6 +1,6 @@
 //! Starts one agent on each node, and checks where they landed before anything else runs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -22,6 +22,8 @@ use crate::{Context, Environment, Error, PoolOptions, Result, StepId, os};
 
 /// How many per-host starters may be connecting at once. sshd and jump hosts drop more.
 const AT_ONCE: usize = 32;
+/// Open files for the record and the scheduler's commands, and as many again for clients.
+const SPARE_FILES: u64 = 32;
 
 /// The command that runs an agent under `starter`.
 pub(crate) fn agent_argv(
@@ -99,7 +101,10 @@ pub struct Fleet {
     pub agents: Vec<Option<(PeerId, Hello)>>,
     /// The environment that the starter was run with, if agents get it.
     pub forwarded: Option<Arc<Environment>>,
+    /// The node that each agent's own host name stands for.
+    pub node_named: HashMap<String, usize>,
     ticket: Option<Ticket>,
+    paused: bool,
 }
 
 impl Fleet {
@@ -144,6 +149,11 @@ impl Fleet {
         forwards.then(|| Arc::new(options.site.here.environment_for(command)))
     }
 
+    /// The position of the run that speaks as `voice`.
+    pub fn run_with(&self, voice: PeerId) -> Option<usize> {
+        self.runs.binary_search_by_key(&voice, |run| run.helper.voice).ok()
+    }
+
     pub fn identities(&self) -> Vec<Identity> {
         self.agents.iter().flatten().map(|(_, hello)| hello.identity.clone()).collect()
     }
@@ -154,6 +164,21 @@ impl Fleet {
         let advice = self.starter.as_ref().and_then(|starter| starter.explain(&helper.said()));
         let words = words.map(|words| format!("\n{} said:{words}", helper.name));
         advice.map(|advice| format!("; {advice}")).into_iter().chain(words).collect()
+    }
+
+    /// When a lost node comes back without its task, srun kills all the others, whatever it was
+    /// told. Agents need nothing more of their starter, so one that they share is paused.
+    pub fn outlive_loss(&mut self) {
+        if let Some(run) = self.runs.first_mut().filter(|run| run.node.is_none()) {
+            run.helper.pause();
+            self.paused = true;
+        }
+    }
+
+    pub fn wake_starter(&mut self) {
+        if self.paused {
+            self.runs[0].helper.signal(libc::SIGCONT);
+        }
     }
 
     /// Adds what the starter of a node's lost agent has to say, where it has one of its own.
@@ -211,14 +236,14 @@ impl Fleet {
     }
 
     /// The fault that users otherwise find only from their timings.
-    fn check_spread(&self) -> Result<()> {
-        let mut landed: Vec<&str> =
-            self.agents.iter().flatten().map(|(_, hello)| hello.hostname.as_str()).collect();
-        landed.sort_unstable();
-        landed.dedup();
-        if landed.len() == self.hosts.len() {
+    fn check_spread(&mut self) -> Result<()> {
+        let names = self.agents.iter().flatten().map(|(_, hello)| hello.hostname.clone());
+        self.node_named = names.zip(0..).collect();
+        if self.node_named.len() == self.hosts.len() {
             return Ok(());
         }
+        let mut landed: Vec<&String> = self.node_named.keys().collect();
+        landed.sort_unstable();
         Err(Error::failure(format!(
             "{} was to start one agent on each of {} ({}), but they landed on {} ({}), so the program was not started; \
              check the hosts' names and the starter's flags, or choose another --starter",
@@ -237,11 +262,6 @@ impl Server {
         let fleet = &mut self.fleet;
         fleet.agents = vec![None; fleet.hosts.len()];
         let count = fleet.hosts.len();
-        os::allow_open_files(2 * count as u64 + 64).map_err(|limit| {
-            Error::failure(format!(
-                "{count} nodes need more than the limit of {limit} open files; raise `ulimit -Hn`"
-            ))
-        })?;
         let mut starts = starts(
             &self.options,
             fleet.starter.as_deref(),
@@ -251,6 +271,16 @@ impl Server {
         )?
         .into_iter()
         .peekable();
+        // Each agent has a connection, and each run of the starter a pipe.
+        let others = starts.len() as u64 + SPARE_FILES;
+        let needed = count as u64 + others + SPARE_FILES;
+        os::allow_open_files(needed).map_err(|limit| {
+            Error::failure(format!(
+                "a job of {} needs {needed} open files on {}, and the limit is {limit}; raise `ulimit -Hn`",
+                counted(count, "node"),
+                farspan_host::hostname()
+            ))
+        })?;
         fleet.forwarded =
             starts.peek().and_then(|start| fleet.forwarded_by(&self.options, &start.command));
         let delivery = fleet.starter.as_ref().map(|starter| starter.delivery());
@@ -258,7 +288,7 @@ impl Server {
         if self.options.batch.is_some()
             || matches!(delivery, Some(Delivery::Variable | Delivery::File))
         {
-            let ticket = self.hub.listen(&self.options.settings.ports)?;
+            let ticket = self.hub.listen(&self.options.settings.ports, others)?;
             let written = self.slot.put(TICKET_FILE, ticket.encode().as_bytes());
             written.or_else(
                 |error| if delivery == Some(Delivery::File) { Err(error) } else { Ok(()) },
@@ -269,6 +299,7 @@ impl Server {
         let node_of: HashMap<String, usize> = fleet.hosts.iter().cloned().zip(0..).collect();
         let timeout = self.options.settings.start_timeout;
         let (mut arrivals, mut deadline) = (Vec::new(), Instant::now() + timeout);
+        let mut arrived = HashSet::new();
         while arrivals.len() < count {
             while self.fleet.runs.len() < arrivals.len() + AT_ONCE
                 && let Some(Start { command, host }) = starts.next()
@@ -287,21 +318,23 @@ impl Server {
             for (peer, input) in inputs {
                 match input {
                     Input::Hello(hello) if hello.guest_of.is_none() => {
-                        arrivals.push((peer, *hello))
+                        arrived.insert(peer);
+                        arrivals.push((peer, *hello));
                     }
                     Input::Unusable(why) => return Err(self.failed_start(arrivals, None, &why)),
-                    Input::Closed(why) if arrivals.iter().any(|(arrived, _)| *arrived == peer) => {
+                    Input::Closed(why) if arrived.contains(&peer) => {
                         arrivals.retain(|(arrived, _)| *arrived != peer);
                         return Err(self.failed_start(arrivals, None, &why));
                     }
                     _ => {}
                 }
             }
-            let ended = |(index, run): (usize, &mut Started)| {
-                let news = spoke.is_empty() || spoke.contains(&run.helper.voice);
-                Some((index, news.then(|| run.helper.poll())??))
+            let suspects: Vec<usize> = match spoke.is_empty() {
+                true => (0..self.fleet.runs.len()).collect(),
+                false => spoke.iter().filter_map(|&voice| self.fleet.run_with(voice)).collect(),
             };
-            if let Some((index, status)) = self.fleet.runs.iter_mut().enumerate().find_map(ended) {
+            let ended = |index: usize| Some((index, self.fleet.runs[index].helper.poll()?));
+            if let Some((index, status)) = suspects.into_iter().find_map(ended) {
                 let why =
                     format!("{} ended with status {status}", self.fleet.runs[index].helper.name);
                 return Err(self.failed_start(arrivals, Some(index), &why));
@@ -328,11 +361,8 @@ impl Server {
     /// A starter that outlives its failed tasks only says so.
     fn unstartable(&self) -> Option<String> {
         let starter = self.fleet.starter.as_ref()?;
-        self.fleet
-            .runs
-            .iter()
-            .filter(|run| run.node.is_none())
-            .find_map(|run| starter.failed_host(&run.helper.said()))
+        starter
+            .failed_host(&self.fleet.runs.first().filter(|run| run.node.is_none())?.helper.said())
     }
 
     fn failed_start(

@@ -62,11 +62,7 @@ impl Serving<'_> {
             return self.server.hub.close(peer);
         };
         let fleet = &self.server.fleet;
-        let node = fleet
-            .agents
-            .iter()
-            .flatten()
-            .position(|(_, standing)| standing.hostname == hello.hostname);
+        let node = fleet.node_named.get(&hello.hostname).copied();
         let rank = fleet.starter.as_ref().and_then(|starter| starter.rank_of(&hello.identity));
         let host = node.map_or(&hello.hostname, |node| &fleet.hosts[node]);
         guests.identities.push(hello.identity);

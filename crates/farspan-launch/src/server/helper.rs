@@ -86,6 +86,14 @@ impl Helper {
             .words()
     }
 
+    /// Keeps it from acting until it is dismissed. Should this process be killed first, the kernel
+    /// wakes it, as it does any stopped process group that is orphaned.
+    pub fn pause(&mut self) {
+        if self.poll().is_none() {
+            os::kill(self.child.id(), libc::SIGSTOP);
+        }
+    }
+
     pub fn signal(&mut self, signal: i32) {
         if self.poll().is_none() {
             os::kill(self.child.id(), signal);

@@ -1,6 +1,6 @@
 //! All of a coordinator's connections, on one thread that never blocks on any of them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::ops::RangeInclusive;
@@ -13,7 +13,7 @@ use mio::{Events, Interest, Poll, Token};
 use serde::Serialize;
 
 use crate::error::plain;
-use crate::net::{HEARTBEAT, Link, Pulse, Secret, Ticket};
+use crate::net::{Frame, HEARTBEAT, Link, Pulse, Secret, Ticket, Unanswered};
 use crate::protocol::{FromAgent, Greeting, Hello, Order, ToAgent};
 use crate::{Context, Result, os};
 
@@ -24,6 +24,8 @@ const LOCAL: Token = Token(0);
 const REMOTE: Token = Token(1);
 /// How long a caller on the network has to prove itself.
 const GREETING_TIME: Duration = Duration::from_secs(20);
+/// How many callers are taken before others get a turn.
+const CALLERS_AT_ONCE: usize = 256;
 
 pub enum Input {
     Hello(Box<Hello>),
@@ -62,6 +64,11 @@ pub struct Hub {
     unread: Vec<PeerId>,
     unflushed: HashSet<PeerId>,
     next_beat: Instant,
+    /// Whether more callers may be waiting.
+    callers: bool,
+    /// Callers that have not proved the secret, and how many connections there is room for.
+    unproven: BTreeSet<PeerId>,
+    room: usize,
 }
 
 impl Hub {
@@ -81,11 +88,16 @@ impl Hub {
             unread,
             unflushed,
             next_beat,
+            callers: false,
+            unproven: BTreeSet::new(),
+            room: usize::MAX,
         })
     }
 
-    /// Also listens on the network, for whoever has the ticket.
-    pub fn listen(&mut self, ports: &RangeInclusive<u16>) -> Result<Ticket> {
+    /// Also listens on the network, for whoever has the ticket. Strangers are kept from taking the
+    /// last `spared` open files.
+    pub fn listen(&mut self, ports: &RangeInclusive<u16>, spared: u64) -> Result<Ticket> {
+        self.room = os::most_open_files().saturating_sub(spared) as usize;
         let mut addresses = os::addresses();
         if addresses.is_empty() {
             addresses.push([127, 0, 0, 1].into());
@@ -149,6 +161,18 @@ impl Hub {
         }
     }
 
+    /// Sends one message to many peers, and holds it only once.
+    pub fn broadcast(&mut self, ids: impl IntoIterator<Item = PeerId>, message: &impl Serialize) {
+        let frame = Frame::of(message);
+        for id in ids {
+            self.peers
+                .get_mut(&id)
+                .into_iter()
+                .for_each(|peer| peer.link.send_frame(frame.clone()));
+            self.unflushed.insert(id);
+        }
+    }
+
     /// A peer that has gone is noticed when it is read.
     pub fn flush(&mut self) {
         for id in self.unflushed.drain() {
@@ -162,6 +186,7 @@ impl Hub {
     }
 
     pub fn close(&mut self, id: PeerId) {
+        self.unproven.remove(&id);
         if let Some(mut peer) = self.peers.remove(&id) {
             let _ = peer.link.flush();
             // A child that is being started may hold a copy, which would keep it registered.
@@ -180,16 +205,16 @@ impl Hub {
     pub fn wait(&mut self, deadline: Option<Instant>) -> Vec<(PeerId, Input)> {
         self.flush();
         let wake = deadline.map_or(self.next_beat, |deadline| deadline.min(self.next_beat));
-        let timeout = if self.unread.is_empty() {
+        let timeout = if self.unread.is_empty() && !self.callers {
             wake.saturating_duration_since(Instant::now())
         } else {
             Duration::ZERO
         };
         let _ = self.poll.poll(&mut self.events, Some(timeout));
-        let (mut inputs, mut callers) = (Vec::new(), false);
+        let mut inputs = Vec::new();
         for event in &self.events {
             match event.token() {
-                LOCAL | REMOTE => callers = true,
+                LOCAL | REMOTE => self.callers = true,
                 Token(id) if !self.peers.contains_key(&id) => inputs.push((id, Input::Readable)),
                 Token(id) => {
                     self.unread.extend(
@@ -209,15 +234,16 @@ impl Hub {
             self.beat(&mut inputs);
         }
         // Callers that could not be taken for want of files raise no second event.
-        if callers || beat {
-            self.accept();
+        if self.callers || beat {
+            self.accept(&mut inputs);
         }
         inputs
     }
 
-    fn accept(&mut self) {
-        loop {
-            let _ = os::allow_open_files(self.next as u64 + 128);
+    fn accept(&mut self, inputs: &mut Vec<(PeerId, Input)>) {
+        let _ = os::allow_open_files((2 * self.peers.len() + CALLERS_AT_ONCE + 128) as u64);
+        self.callers = false;
+        for _ in 0..CALLERS_AT_ONCE {
             let local = || {
                 Some(Peer {
                     link: Link::private(os::accept_locally(self.local.as_ref()?)?, None).ok()?,
@@ -233,8 +259,16 @@ impl Hub {
                 Some(Link::encrypted(stream, secret, false).map(|link| Peer { link, role, pulse }))
             };
             let Some(peer) = local().map(Ok).or_else(remote) else { return };
-            let _ = peer.and_then(|peer| self.admit(peer));
+            let Ok(id) = peer.and_then(|peer| self.admit(peer)) else { continue };
+            // An honest caller's first words are there already, and prove it.
+            self.unproven.extend(self.peers[&id].link.is_shaking_hands().then_some(id));
+            self.read(id, inputs);
+            self.unflushed.insert(id);
+            if let Some(&oldest) = self.unproven.first().filter(|_| self.peers.len() > self.room) {
+                self.close(oldest);
+            }
         }
+        self.callers = true;
     }
 
     /// Reads a little of each peer in turn, so that a flood from one holds up no other.
@@ -246,6 +280,9 @@ impl Hub {
                     return Ok(false);
                 }
                 peer.pulse.iter_mut().for_each(Pulse::heard);
+                if !peer.link.is_shaking_hands() {
+                    self.unproven.remove(&id);
+                }
                 while let Some(input) = peer.next_input()? {
                     inputs.push((id, input));
                 }
@@ -274,11 +311,14 @@ impl Hub {
     fn beat(&mut self, inputs: &mut Vec<(PeerId, Input)>) {
         let now = Instant::now();
         self.next_beat = now + HEARTBEAT;
-        let mut gone = Vec::new();
+        let (mut gone, unanswered) = (Vec::new(), Unanswered::default());
         for (&id, peer) in &mut self.peers {
+            peer.link.trim();
             match peer.role {
                 Role::Stranger(Some(deadline)) if deadline < now => gone.push(id),
-                _ if peer.pulse.as_ref().is_some_and(Pulse::is_cut) => gone.push(id),
+                _ if peer.pulse.as_ref().is_some_and(|pulse| pulse.is_cut(&unanswered)) => {
+                    gone.push(id)
+                }
                 Role::Agent if !peer.link.is_backed_up() => {
                     peer.link.send(&ToAgent::Heartbeat);
                     self.unflushed.insert(id);

@@ -271,6 +271,7 @@ impl Server {
             self.hub.flush();
         }
         self.hub.close_all_but(self.owner);
+        self.fleet.wake_starter();
         // A starter goes on waiting for a node that is lost or never started.
         let patience = Duration::from_millis(if self.intact { 10_000 } else { 500 });
         let mut helpers: Vec<_> = self.fleet.runs.iter_mut().map(|run| &mut run.helper).collect();

@@ -10,7 +10,7 @@ use super::guests::Guests;
 use super::hub::{Input, PeerId};
 use crate::coordinator::{AgentId, ClientId, Coordinator, Effect};
 use crate::protocol::{FromAgent, Notice, Order, Report, ToAgent};
-use crate::{Outcome, StepId, jobs};
+use crate::{Outcome, Purpose, StepId, jobs};
 
 pub struct Serving<'a> {
     pub server: &'a mut Server,
@@ -90,8 +90,12 @@ impl<'a> Serving<'a> {
             }
             (Input::Closed(why), Some(agent)) => {
                 self.agent_on.remove(&peer);
+                let standing = agent < self.server.fleet.hosts.len();
+                if standing && self.server.options.purpose == Purpose::Pool {
+                    self.server.fleet.outlive_loss();
+                }
                 self.ask_scheduler();
-                self.server.intact &= agent >= self.server.fleet.hosts.len();
+                self.server.intact &= !standing;
                 self.coordinator.agent_lost(agent, &self.server.fleet.explain_loss(agent, why));
                 for (client, _) in self.relayed.extract_if(|_, (relay, _)| *relay == peer) {
                     self.coordinator.client_left(client);
@@ -100,10 +104,8 @@ impl<'a> Serving<'a> {
             (Input::Closed(_), None) => self.coordinator.client_left(peer as ClientId),
             (Input::Readable, _) => {
                 // A starter that fills its pipe would block.
-                if let Some(run) =
-                    self.server.fleet.runs.iter_mut().find(|run| run.helper.voice == peer)
-                {
-                    run.helper.poll();
+                if let Some(run) = self.server.fleet.run_with(peer) {
+                    self.server.fleet.runs[run].helper.poll();
                 }
             }
             (Input::Agent(_) | Input::Unusable(_), _) => {}
@@ -146,6 +148,10 @@ impl<'a> Serving<'a> {
                 match effect {
                     Effect::Agent(agent, order) => {
                         self.server.hub.send(self.peer_of(agent), &order)
+                    }
+                    Effect::Agents(agents, order) => {
+                        let peers: Vec<_> = agents.into_iter().map(|to| self.peer_of(to)).collect();
+                        self.server.hub.broadcast(peers, &order)
                     }
                     Effect::Client(client, output @ Notice::Output(..))
                         if client == self.server.owner as ClientId =>

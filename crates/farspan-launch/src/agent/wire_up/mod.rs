@@ -28,6 +28,9 @@ const BY_PMIX: u8 = 2;
 const MIXED: &str = "some ranks joined through PMI, as MPICH does, and others through PMIx, as Open MPI \
                      does; programs of one step must be built with the same MPI";
 
+const ISOLATED: &str = "in direct mode srun gave the ranks no PMI, so each would be a world of one; name one \
+                        from `srun --mpi=list`, as in --starter-arg=--mpi=pmix, or use --mpi builtin";
+
 /// Open MPI 5 names its shared memory by 16 bits of a hash of what precedes the `@`, and the number
 /// after it. That number keeps a pool's steps apart.
 fn world_name(launch: &Launch, pool: &str) -> String {
@@ -87,6 +90,8 @@ pub enum Ready {
 pub struct WireUp {
     step: StepId,
     size: u32,
+    /// Whether the services are offered only to catch ranks that needed the starter's.
+    isolated: bool,
     service: Service,
     sockets: HashMap<u32, UnixStream>,
     pmix: Pmix,
@@ -97,15 +102,15 @@ pub struct WireUp {
 impl WireUp {
     pub fn new(launch: &Launch, node: &Node) -> Result<Self> {
         let world = world(launch, &node.facts.welcome.pool);
-        if world.size() > 1 && node.facts.is_isolated_guest() {
-            return Err(Error::failure(
-                "in direct mode srun gave the ranks no PMI, so each would be a world of one; name one \
-                 from `srun --mpi=list`, as in --starter-arg=--mpi=pmix, or use --mpi builtin",
-            ));
+        let isolated = world.size() > 1 && node.facts.is_isolated_guest();
+        // Other libraries give themselves away by calling the services.
+        if isolated && launch.spec.needs_own_starter().is_some() {
+            return Err(Error::failure(ISOLATED));
         }
         Ok(Self {
             step: launch.step,
             size: world.size(),
+            isolated,
             service: Service::new(world),
             sockets: HashMap::new(),
             pmix: Pmix::offer(node).cannot(|| "listen on the loopback interface for PMIx")?,
@@ -179,12 +184,16 @@ impl WireUp {
             && job.launch.ranks.iter().any(|plan| only_pmi(plan.rank))
     }
 
+    fn joined(&self) -> Report {
+        if self.isolated { Report::Failed(ISOLATED.into()) } else { Report::Joined }
+    }
+
     fn serve_pmix(&mut self, node: &mut Node) {
         while let Some(news) = self.pmix.receive() {
             match news {
                 FromHost::Joined(rank) => {
                     if self.by_pmix.is_empty() {
-                        node.report(self.step, Report::Joined);
+                        node.report(self.step, self.joined());
                     }
                     self.by_pmix.insert(rank, Standing::Joined);
                 }
@@ -242,7 +251,7 @@ impl WireUp {
                     }
                     continue;
                 }
-                Action::Joined => Report::Joined,
+                Action::Joined => self.joined(),
                 Action::Fence(bytes) => fence(BY_PMI, &bytes),
                 Action::Abort(rank, code, message) => aborted(rank, code, &message),
                 Action::Violation(rank, what) => Report::Aborted {
