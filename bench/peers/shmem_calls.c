@@ -28,8 +28,10 @@ static int sum(void) {
 }
 static int put(void) { return shmem_long_put(dest, source, n, !me), shmem_quiet(), 1; }
 static int get(void) { return shmem_long_get(dest, source, n, !me), dest[n - 1] == 2 - me; }
-static int iput(void) { return shmem_long_iput(dest, source, 2, 1, n / 2, !me), shmem_quiet(), 1; }
-static int iget(void) { return shmem_long_iget(dest, source, 1, 2, n / 2, !me), dest[n / 2 - 1] == 2 - me; }
+/* Between nodes the peer sends each element on its own, so these are kept short. */
+static long spaced(void) { return n < 4000 ? n / 2 : 2000; }
+static int iput(void) { return shmem_long_iput(dest, source, 2, 1, spaced(), !me), shmem_quiet(), 1; }
+static int iget(void) { return shmem_long_iget(dest, source, 1, 2, spaced(), !me), dest[spaced() - 1] == 2 - me; }
 static int allocate(void) {
     long *made = shmem_malloc(8 * n);
     return shmem_free(made), made != NULL;

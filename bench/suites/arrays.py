@@ -5,7 +5,8 @@
 on locale 0. `histo` and `gather` make one call for each element and fence every 1,024. In the `_agg`
 forms Farspan's loop is as simple, and the MPI program sorts 65,536 indices by owner and swaps them. The
 limit is the same accesses to each locale's own table, with no communication; where the table is far larger
-than the caches, the target is to come within 15% of it. Eight locales take turns on the CPUs.
+than the caches, the target is to come within 15% of it. Eight locales take turns on the CPUs. The cases of
+512 MiB take minutes, and are run only once.
 """
 
 from itertools import product
@@ -25,7 +26,7 @@ def run(bench: Bench) -> None:
     """Each case is a part, named like `tcp 8x512 skewed`: 8 locales with 512 MiB each."""
     for transport, locales, mib, skew in product(TARGETS, (2, 8), (8, 512), ("uniform", "skewed")):
         case, targets = f"{transport} {locales}x{mib} {skew}", TARGETS[transport]
-        if not bench.wants(case):
+        if not bench.wants(case) or (mib == 512 and any(case in row.name for row in bench.rows)):
             continue
         arguments = [
             "-n",

@@ -3,6 +3,7 @@
 Two locales, each with 100 or 200,000 words. `crates/farspan/benches/calls.rs` times the Rust calls, and
 `bench/peers/calls.c` does the same work in MPI. `bench/peers/shmem_calls.c` is built with `farspan-cc` and
 with Open MPI's OpenSHMEM. Each figure is the median of nine samples, and results are checked.
+`iput` and `iget` move at most 2,000 words.
 
 The work is not quite equal. Every collective of Farspan's hears from all members, in order to report a
 mismatch, where MPI's broadcast, gather and scan let the sender run ahead. The Rust calls return fresh

@@ -7,13 +7,13 @@ use std::ffi::c_int;
 
 use farspan::raw::{Completion, Direction};
 
-use crate::call::{Call, lock};
+use crate::call::Call;
 use crate::memory::Spaced;
 use crate::rma;
 use crate::teams::Group;
 
 pub fn barrier(call: Call, group: &Group) {
-    call.check(lock(&group.team).barrier());
+    call.check(group.enter(call).barrier());
 }
 
 /// The arguments that all collectives with data have.
@@ -117,7 +117,7 @@ impl<'g> Buffers<'g> {
         self.check(if receives { len } else { 0 }, if distance == 0 { len } else { 0 });
         if len < self.long() {
             let mut bytes = if distance == 0 { self.source(len).to_vec() } else { vec![0; len] };
-            call.check(lock(&self.group.team).broadcast_slice(root, &mut bytes));
+            call.check(self.group.enter(self.call).broadcast_slice(root, &mut bytes));
             return if receives {
                 self.store(&[bytes])
             };
@@ -145,12 +145,12 @@ impl<'g> Buffers<'g> {
     }
 
     fn gather_parts(&self) -> Vec<Vec<u8>> {
-        self.call.check(lock(&self.group.team).all_gather_slices(self.source(self.len)))
+        self.call.check(self.group.enter(self.call).all_gather_slices(self.source(self.len)))
     }
 
     pub fn collect(&self) {
         self.check(0, self.len);
-        let lens = self.call.check(lock(&self.group.team).all_gather(self.len));
+        let lens = self.call.check(self.group.enter(self.call).all_gather(self.len));
         if lens.iter().any(|&len| len >= self.long()) {
             return self.pull_parts(&lens);
         }
@@ -206,7 +206,7 @@ impl<'g> Buffers<'g> {
         if both_private || (len < self.long() && (dst, sst) == (1, 1)) {
             let source = self.source(len * members);
             let parts: Vec<_> = (0..members).map(|rank| &source[rank * len..][..len]).collect();
-            return self.store_equal(&call.check(lock(&self.group.team).all_to_all(&parts)));
+            return self.store_equal(&call.check(self.group.enter(self.call).all_to_all(&parts)));
         }
         let block = |whole: Spaced, rank: usize| {
             let start = whole.start.wrapping_add(rank * (len / size) * whole.stride as usize);

@@ -7,7 +7,7 @@ use std::slice;
 use bytemuck::Pod;
 use farspan::raw::Completion;
 
-use crate::call::{Call, lock};
+use crate::call::Call;
 use crate::collectives::Buffers;
 use crate::rma;
 use crate::teams::Group;
@@ -52,7 +52,7 @@ pub unsafe fn all<T: Pod + Send>(
             slice::from_raw_parts_mut(dest, count)
         };
     }
-    call.check(lock(&group.team).all_reduce_slice(values, |mut lower, higher| {
+    call.check(group.enter(call).all_reduce_slice(values, |mut lower, higher| {
         combine(slice::from_mut(&mut lower), &[higher]);
         lower
     }));

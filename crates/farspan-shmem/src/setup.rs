@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use farspan::raw;
 
-use crate::call::{Call, Pe, lock, say};
+use crate::call::{Call, Pe, say};
 use crate::heap::Heap;
 use crate::memory::Memory;
 use crate::teams::Teams;
@@ -80,7 +80,7 @@ pub fn finalize(call: Call) {
     }
     let pe = call.pe();
     // No other routine reduces nothing, so a PE that is in another collective is found out, not awaited.
-    call.check(lock(&pe.world.team).all_reduce((), |(), ()| ()));
+    call.check(pe.world.enter(call).all_reduce((), |(), ()| ()));
     pe.stop();
     call.check(raw::finalize());
 }
@@ -121,5 +121,24 @@ pub unsafe fn name(call: Call, name: *mut c_char) {
     unsafe {
         name.copy_from(VENDOR.as_ptr().cast(), VENDOR.len());
         name.add(VENDOR.len()).write(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_ends_the_job_before_it_can_unwind() {
+        let main = || {
+            init(Call(&"shmem_init"));
+            let _ = std::panic::catch_unwind(|| panic!("on purpose"));
+            panic!("it unwound");
+        };
+        farspan::Test::new(2).check(main, |farspan::Report { failure, output }| {
+            let named =
+                output.contains("a fault in Farspan itself") && output.contains("on purpose");
+            assert!(failure.is_some() && named && !output.contains("it unwound"), "{output}");
+        });
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use farspan::{Team, Wire};
 
@@ -24,7 +24,7 @@ pub struct Config {
 }
 
 pub struct Group {
-    pub team: Mutex<Team>,
+    team: Mutex<Team>,
     /// The world number of each rank.
     pub members: Box<[usize]>,
     pub rank: usize,
@@ -45,6 +45,13 @@ pub struct Teams {
 }
 
 impl Group {
+    /// The team, for a collective that `call` makes.
+    pub fn enter(&self, call: Call) -> MutexGuard<'_, Team> {
+        let team = lock(&self.team);
+        farspan::raw::name_collectives(&team, call.0);
+        team
+    }
+
     fn new(team: Team, config: Config) -> Group {
         Group {
             members: (0..team.size()).map(|rank| team.locale(rank).index()).collect(),
@@ -65,7 +72,7 @@ impl Group {
     ) {
         let mine = (arguments, self.members[self.rank]);
         let widen = |a: [(A, usize); 2], b: [(A, usize); 2]| [a[0].min(b[0]), a[1].max(b[1])];
-        let [least, greatest] = call.check(lock(&self.team).all_reduce([mine; 2], widen));
+        let [least, greatest] = call.check(self.enter(call).all_reduce([mine; 2], widen));
         if least.0 != greatest.0 {
             let [one, other] =
                 [least, greatest].map(|(theirs, pe)| format!("PE {pe} {}", describe(theirs)));

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU32, AtomicU64, fence};
 
-use farspan_fabric::{Atomic, AtomicOp, AtomicType};
+use farspan_fabric::{Atomic, AtomicOp, AtomicType, Direction};
 
 /// Copies from private memory to shared memory, after this thread's earlier accesses.
 ///
@@ -73,6 +73,73 @@ pub(crate) unsafe fn read(to: *mut u8, shared: *mut u8, len: usize) {
     // SAFETY: passed on to the caller.
     unsafe { read_unordered(to, shared, len) };
     fence(Acquire);
+}
+
+/// Elements of `size` bytes, each `stride` bytes after the one before.
+#[derive(Clone, Copy)]
+pub(crate) struct Spaced {
+    pub start: *mut u8,
+    pub size: usize,
+    pub count: usize,
+    pub stride: isize,
+}
+
+impl Spaced {
+    /// The bytes in all elements.
+    pub fn len(self) -> usize {
+        self.size * self.count
+    }
+
+    /// As many elements, with no gaps.
+    pub fn dense_at(self, start: *const u8) -> Spaced {
+        Spaced { start: start.cast_mut(), stride: self.size as isize, ..self }
+    }
+
+    #[inline(always)]
+    pub fn element(self, index: usize) -> *mut u8 {
+        self.start.wrapping_offset(index as isize * self.stride)
+    }
+
+    /// Cuts it into runs of up to `most` elements.
+    pub fn runs(self, most: usize) -> impl Iterator<Item = Spaced> {
+        let run = move |first| Spaced {
+            start: self.element(first),
+            count: most.min(self.count - first),
+            ..self
+        };
+        (0..self.count).step_by(most).map(run)
+    }
+
+    /// Writes `private` to these elements, which are shared, or reads them into it.
+    ///
+    /// # Safety
+    /// Both must be valid, with the same size and count.
+    pub unsafe fn copy(self, way: Direction, private: Spaced) {
+        #[inline(always)]
+        unsafe fn each(shared: Spaced, way: Direction, private: Spaced, size: usize) {
+            let pairs =
+                (0..shared.count).map(|index| (shared.element(index), private.element(index)));
+            // SAFETY: passed on to the caller.
+            unsafe {
+                match way {
+                    Direction::Put => {
+                        pairs.for_each(|(shared, private)| write(shared, private, size))
+                    }
+                    Direction::Get => {
+                        pairs.for_each(|(shared, private)| read(private, shared, size))
+                    }
+                }
+            }
+        }
+        // SAFETY: passed on to the caller. Words get loops of their own.
+        unsafe {
+            match self.size {
+                8 => each(self, way, private, 8),
+                4 => each(self, way, private, 4),
+                size => each(self, way, private, size),
+            }
+        }
+    }
 }
 
 /// Copies the elements of `size` bytes at `indices` from `shared`, one after another.

@@ -44,6 +44,12 @@ pub fn abort(status: i32) -> ! {
     job::abort(status)
 }
 
+/// Has messages about the team's next collectives give this name, in place of a line of Rust.
+#[inline]
+pub fn name_collectives(team: &Team, name: &'static str) {
+    team.alias.set(Some(name));
+}
+
 /// Makes the puts and atomics that this locale starts next take effect after those that it has started,
 /// target by target. It waits only when it has to.
 #[inline]
@@ -56,7 +62,7 @@ pub fn order() {
 }
 
 /// Sends packed operations now, without waiting for them. Otherwise they leave at the next wait, or within
-/// a millisecond.
+/// a few milliseconds.
 #[inline]
 pub fn flush() {
     let job = job::get();

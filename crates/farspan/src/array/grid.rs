@@ -291,7 +291,8 @@ impl<T: Element, const D: usize> Grid<T, D> {
                 let letter = round.receive(job::engine(), |letter| {
                     letter.tag == tag(1 - side) && letter.from == from
                 })?;
-                let mut bytes = &letter.bytes[..];
+                let bytes = letter.body.into_bytes();
+                let mut bytes = &bytes[..];
                 for (point, len) in rows_of(self.layer(axis, [start - depth, end][side])) {
                     let row = bytemuck::cast_slice_mut(self.row_mut(point, len));
                     row.copy_from_slice(

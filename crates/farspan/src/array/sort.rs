@@ -83,11 +83,7 @@ impl<T: Element> DistArray<T> {
             (0..count).map(|draw| mix(team.rank() as u64, draw as u64) as usize % local.len());
         let (values, indices): (Vec<_>, Vec<_>) =
             offsets.map(|at| (local[at], self.0.placement.index_at(team.rank(), at))).unzip();
-        let values = self
-            .0
-            .begin(team, "DistArray::sort")?
-            .gather_slices(&values, None)?
-            .unwrap_or_default();
+        let values = self.0.begin(team, "DistArray::sort")?.gather_slices(&values)?;
         let mut samples: Vec<_> =
             values.concat().into_iter().zip(team.all_gather_slices(&indices)?.concat()).collect();
         samples.sort_unstable_by(|a, b| compare(&a.0, &b.0).then(a.1.cmp(&b.1)));
@@ -118,7 +114,7 @@ impl<T: Element> DistArray<T> {
         let (buffer, _reservation) = region::allocate_private(team, len * size_of::<T>())?;
 
         let (mut fetch, mut next) = (Group::watched(), buffer.start);
-        for rank in (here + 1..team.size()).chain(0..=here) {
+        for rank in team.others().chain([here]) {
             let [start, end] = [0, 1].map(|side| mine[rank][side] * size_of::<T>());
             // SAFETY: the group is inside that member's part, which it leaves alone until the scan, and the
             // buffer has room for all of them.

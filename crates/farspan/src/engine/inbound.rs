@@ -6,8 +6,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use farspan_fabric::{Direction, Window};
 
-use super::record::{Kind, Reader, Record, Topic, WORD, header};
+use super::record::{self, Kind, Reader, Record, Topic, WORD, header};
 use super::{Engine, Envelope, SlotId, Then};
+use crate::team::Body;
 use crate::{access, job};
 
 #[cold]
@@ -36,11 +37,11 @@ impl Engine {
                 }
                 // SAFETY: as for a put; `read` fills the answer.
                 Record::Get(address, len) => unsafe {
-                    self.answer(from, len, |answer| access::read(answer, address, len))
+                    self.answer(from, Kind::Data, len, |answer| access::read(answer, address, len))
                 },
                 // SAFETY: as for a get, for each element.
                 Record::Gather { start, size, indices } => unsafe {
-                    self.answer(from, size * indices.len(), |answer| {
+                    self.answer(from, Kind::Data, size * indices.len(), |answer| {
                         access::gather(answer, start, size, indices)
                     });
                 },
@@ -48,11 +49,37 @@ impl Engine {
                 Record::Atomic { address, atomic, fetch } => unsafe {
                     let found = access::apply(address, atomic);
                     if fetch {
-                        self.answer(from, atomic.kind.size(), |to| {
+                        self.answer(from, Kind::Data, atomic.kind.size(), |to| {
                             access::store_bits(to, atomic.kind, found)
                         });
                     }
                 },
+                // SAFETY: as for a put, for each element.
+                Record::SpacedPut(to, bytes) => unsafe {
+                    to.copy(Direction::Put, to.dense_at(bytes.as_ptr()))
+                },
+                // SAFETY: as for a get, for each element.
+                Record::SpacedGet(here) => unsafe {
+                    self.answer(from, Kind::SpacedData, here.len(), |answer| {
+                        here.copy(Direction::Get, here.dense_at(answer))
+                    });
+                },
+                Record::SpacedData(bytes) => {
+                    let to = self.outboxes.peers[from]
+                        .spaced_answers
+                        .pop_front()
+                        .expect("data was requested");
+                    // SAFETY: as for data.
+                    unsafe { to.copy(Direction::Put, to.dense_at(bytes.as_ptr())) };
+                }
+                Record::Fetch(start, len) => {
+                    // SAFETY: this locale lent these bytes, and leaves them alone until they have all arrived.
+                    self.stream(
+                        from,
+                        Kind::Data,
+                        unsafe { std::slice::from_raw_parts(start, len) }.into(),
+                    );
+                }
                 Record::Data(bytes) => {
                     let to =
                         self.outboxes.peers[from].answers.pop_front().expect("data was requested");
@@ -81,12 +108,11 @@ impl Engine {
     /// # Safety
     /// `fill` must write `len` bytes.
     #[inline(always)]
-    unsafe fn answer(&mut self, to: usize, len: usize, fill: impl FnOnce(*mut u8)) {
+    unsafe fn answer(&mut self, to: usize, kind: Kind, len: usize, fill: impl FnOnce(*mut u8)) {
         let packet = self.reserve_urgent(to, WORD + len);
-        packet.extend_from_slice(&header(Kind::Data, 0, len as u64));
-        fill(packet.spare_capacity_mut()[..len].as_mut_ptr().cast());
-        // SAFETY: the caller filled them.
-        unsafe { packet.set_len(packet.len() + len) };
+        packet.extend_from_slice(&header(kind, 0, len as u64));
+        // SAFETY: passed on to the caller.
+        unsafe { record::write_with(packet, len, fill) };
     }
 
     fn pull_message(
@@ -126,8 +152,9 @@ impl Engine {
             }
             Topic::FastCall => self.run_fast_call(from, words, &bytes),
             Topic::Return => self.finish_call(words, bytes.into_owned()),
-            Topic::Letter => self.post.receive(from, words, bytes.into_owned()),
-            Topic::Failure => self.post.fail(words[0], &String::from_utf8_lossy(&bytes)),
+            Topic::Letter => self.post.receive(from, words, Body::Bytes(bytes.into_owned())),
+            Topic::Loan => self.receive_loan(from, words, &bytes),
+            Topic::Failure => self.fail_family(words[0], &String::from_utf8_lossy(&bytes)),
             Topic::Probe => self.answer_probe(from, words),
             Topic::Whereabouts => self.post.note_whereabouts(from, words),
             Topic::Release => self.count_release(words[0]),

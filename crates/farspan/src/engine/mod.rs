@@ -3,6 +3,7 @@
 //! for a moment.
 
 mod inbound;
+mod loan;
 mod outbound;
 pub(crate) mod record;
 mod slots;
@@ -21,10 +22,11 @@ use std::thread::Thread;
 use farspan_fabric::Event;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
+pub(crate) use loan::{Lent, Loan};
 pub(crate) use outbound::{Envelope, MAX_INLINE};
 pub(crate) use record::Topic;
 pub(crate) use slots::{SlotId, Then};
-pub(crate) use transfer::{PACK_LIMIT, Target};
+pub(crate) use transfer::{MOST_SPACED, PACK_LIMIT, Target};
 pub(crate) use wait::Rest;
 pub(crate) use watchdog::Watchdog;
 

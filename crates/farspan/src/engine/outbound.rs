@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use super::record::{Kind, Topic, WORD, header};
 use super::{Engine, Shared, SlotId, Then};
+use crate::access::Spaced;
 use crate::job;
 use crate::transport::PACKET;
 
@@ -26,8 +27,8 @@ pub(crate) struct Envelope(pub Topic, pub [u64; 3]);
 
 enum Sealed {
     Packet(Vec<u8>),
-    /// A long message's bytes, and how many have gone.
-    Stream(Vec<u8>, usize),
+    /// Bytes to send in records of this kind, and how many have gone.
+    Stream(Kind, Cow<'static, [u8]>, usize),
 }
 
 /// The last `Words` record of an open packet: the address and the place that follow it, and where its count is.
@@ -55,6 +56,7 @@ pub(super) struct Peer {
     pub touched: bool,
     /// Where the answers to its outstanding requests go, oldest first.
     pub answers: VecDeque<*mut u8>,
+    pub spaced_answers: VecDeque<Spaced>,
     /// The long message that it is sending here: its envelope, its length and the bytes so far.
     pub incoming: Option<Box<(Envelope, usize, Vec<u8>)>>,
 }
@@ -185,6 +187,13 @@ impl Engine {
         peer.sealed.push_back(Sealed::Packet(std::mem::take(&mut peer.open)));
     }
 
+    /// Queues bytes of any length, in records of [`ROOM`] bytes, after what has been packed for `to`.
+    pub(super) fn stream(&mut self, to: usize, kind: Kind, bytes: Cow<'static, [u8]>) {
+        self.reserve_urgent(to, WORD);
+        self.seal(to);
+        self.outboxes.peers[to].sealed.push_back(Sealed::Stream(kind, bytes, 0));
+    }
+
     pub(super) fn append_word(&mut self, to: usize, kind: Kind, value: u64) {
         self.reserve_urgent(to, WORD).extend_from_slice(&header(kind, 0, value));
     }
@@ -257,8 +266,7 @@ impl Engine {
         let mut bytes = bytes.into_owned();
         if len <= MAX_STREAM || self.node.reaches(to) {
             start(self, Kind::Stream, &[]);
-            self.seal(to);
-            return self.outboxes.peers[to].sealed.push_back(Sealed::Stream(bytes, 0));
+            return self.stream(to, Kind::Fragment, bytes.into());
         }
         // SAFETY: the slot owns the bytes, unchanged, until it withdraws the registration.
         let registration =
@@ -294,10 +302,10 @@ impl Engine {
         while let Some(mut sealed) = self.outboxes.peers[to].sealed.pop_front() {
             let finished = match &mut sealed {
                 Sealed::Packet(packet) => self.transmit(to, &[], packet, urgent),
-                Sealed::Stream(bytes, done) => bytes[*done..].chunks(ROOM).all(|fragment| {
+                Sealed::Stream(kind, bytes, done) => bytes[*done..].chunks(ROOM).all(|fragment| {
                     let taken = self.transmit(
                         to,
-                        &header(Kind::Fragment, 0, fragment.len() as u64),
+                        &header(*kind, 0, fragment.len() as u64),
                         fragment,
                         urgent,
                     );

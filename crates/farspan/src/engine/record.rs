@@ -4,6 +4,7 @@
 use farspan_fabric::{Atomic, AtomicOp, AtomicType, Window};
 
 use super::Envelope;
+use crate::access::Spaced;
 
 pub(super) const WORD: usize = 8;
 /// An answer fits one packet.
@@ -37,11 +38,19 @@ byte_enum! {
         Get,
         /// Address; the element size and count; an index of 4 bytes for each. Answered by `Data`.
         Gather,
+        /// Address; the element size, count and stride; the elements.
+        SpacedPut,
+        /// Address; the element size, count and stride. Answered by `SpacedData`.
+        SpacedGet,
+        /// Address; the length of a loan. Answered by as many `Data` as that takes.
+        Fetch,
         /// Address; the detail describes it; the operand and any comparand. If it fetches, answered by `Data`.
         Atomic,
         /// Length; the bytes for the oldest unanswered request.
         Data,
-        /// Slot. Answered by `Done`, which proves that all earlier records have taken effect.
+        /// The same for the oldest `SpacedGet`.
+SpacedData,
+/// Slot. Answered by `Done`, which proves that all earlier records have taken effect.
         Sync,
         /// Slot.
         Done,
@@ -58,7 +67,7 @@ byte_enum! {
 
 byte_enum! {
     /// Whom a message is for. Each receiver documents its three words.
-    Topic { Call, FastCall, TeamCall, Return, Letter, Failure, Probe, Whereabouts, Release, Free, Shutdown }
+    Topic { Call, FastCall, TeamCall, Return, Letter, Loan, Failure, Probe, Whereabouts, Release, Free, Shutdown }
 }
 
 #[inline(always)]
@@ -74,6 +83,27 @@ pub(super) fn write_access(packet: &mut Vec<u8>, kind: Kind, address: u64, len: 
     if len > u8::MAX.into() {
         packet.extend_from_slice(&(len as u64).to_ne_bytes());
     }
+}
+
+/// Appends the start of a `SpacedPut` or `SpacedGet`.
+pub(super) fn write_spaced(packet: &mut Vec<u8>, kind: Kind, spaced: Spaced) {
+    packet.extend_from_slice(&header(kind, 0, spaced.start as u64));
+    packet.extend_from_slice(bytemuck::bytes_of(&[
+        spaced.size as u64,
+        spaced.count as u64,
+        spaced.stride as u64,
+    ]));
+}
+
+/// Appends `len` bytes.
+///
+/// # Safety
+/// `fill` must write them.
+#[inline(always)]
+pub(super) unsafe fn write_with(packet: &mut Vec<u8>, len: usize, fill: impl FnOnce(*mut u8)) {
+    fill(packet.spare_capacity_mut()[..len].as_mut_ptr().cast());
+    // SAFETY: the caller filled them.
+    unsafe { packet.set_len(packet.len() + len) };
 }
 
 #[inline(always)]
@@ -94,7 +124,11 @@ pub(crate) enum Record<'p> {
     Get(*mut u8, usize),
     Gather { start: *mut u8, size: usize, indices: &'p [[u8; 4]] },
     Atomic { address: *mut u8, atomic: Atomic, fetch: bool },
+    SpacedPut(Spaced, &'p [u8]),
+    SpacedGet(Spaced),
+    Fetch(*const u8, usize),
     Data(&'p [u8]),
+    SpacedData(&'p [u8]),
     Sync(u64),
     Done(u64),
     Message(Envelope, &'p [u8]),
@@ -144,6 +178,13 @@ impl<'p> Reader<'p> {
                     fetch: detail >> 7 != 0,
                 }
             }
+            Kind::SpacedPut => {
+                let spaced = self.spaced(address)?;
+                Record::SpacedPut(spaced, self.bytes(spaced.len())?)
+            }
+            Kind::SpacedGet => Record::SpacedGet(self.spaced(address)?),
+            Kind::Fetch => Record::Fetch(address, self.word()? as usize),
+            Kind::SpacedData => Record::SpacedData(self.bytes(len)?),
             Kind::Data => Record::Data(self.bytes(len)?),
             Kind::Sync => Record::Sync(value),
             Kind::Done => Record::Done(value),
@@ -179,6 +220,13 @@ impl<'p> Reader<'p> {
     #[inline(always)]
     fn length(&mut self, detail: u8) -> Option<usize> {
         Some(if detail == 0 { self.word()? as usize } else { detail.into() })
+    }
+
+    fn spaced(&mut self, start: *mut u8) -> Option<Spaced> {
+        let (size, count, stride) =
+            (self.word()? as usize, self.word()? as usize, self.word()? as isize);
+        size.checked_mul(count).filter(|&len| len <= LONGEST_ANSWER)?;
+        Some(Spaced { start, size, count, stride })
     }
 
     #[inline(always)]

@@ -8,11 +8,14 @@ use farspan_fabric::{Atomic, AtomicType, Direction, Window};
 use super::outbound::{Peer, ROOM};
 use super::record::{self, Kind, WORD, header};
 use super::{Engine, Guard, Rest, Shared, SlotId, Then};
+use crate::access::Spaced;
 
 /// Puts and gets up to this long are packed on any provider.
 pub(crate) const PACK_LIMIT: usize = 4096;
 /// The same where the provider's RMA is itself a message, whose fixed cost outweighs copying this much.
 const SOFTWARE_PACK_LIMIT: usize = 16 << 10;
+/// The most bytes of elements in one strided record.
+pub(crate) const MOST_SPACED: usize = ROOM - 4 * WORD;
 /// A packet's requests ask for at most this many packets of answers.
 const ANSWER_RATIO: usize = 4;
 /// Starting transfers pauses while this many native ones are unfinished.
@@ -110,6 +113,27 @@ impl Engine {
     #[inline(always)]
     pub unsafe fn pack_get(&mut self, target: Target, to: *mut u8, len: usize) {
         self.reserve_unordered(target.locale, get_charge(len)).add_get(target.address, to, len);
+    }
+
+    /// Moves short elements with gaps between them, at most [`MOST_SPACED`] bytes in all.
+    ///
+    /// # Safety
+    /// `local` must be valid, and for a get stay so until that is confirmed.
+    pub unsafe fn pack_spaced(&mut self, way: Direction, to: usize, local: Spaced, remote: Spaced) {
+        let len = local.len();
+        if way == Direction::Get {
+            let peer = self.reserve_unordered(to, 4 * WORD + len / ANSWER_RATIO);
+            record::write_spaced(&mut peer.open, Kind::SpacedGet, remote);
+            return peer.spaced_answers.push_back(local);
+        }
+        let packet = &mut self.reserve_unordered(to, 4 * WORD + len).open;
+        record::write_spaced(packet, Kind::SpacedPut, remote);
+        // SAFETY: the caller vouches for the elements, which fill that many bytes.
+        unsafe {
+            record::write_with(packet, len, |dense| {
+                local.copy(Direction::Get, local.dense_at(dense))
+            })
+        };
     }
 
     /// Gets the elements of `size` bytes (at most [`PACK_LIMIT`]) at these indices from `target`.

@@ -115,6 +115,15 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Commits the part that is too short for a huge page, which costs less at once than fault by fault.
+    pub fn commit_tail(&mut self) {
+        let len = self.len % HUGE_PAGE;
+        // SAFETY: the range is inside the mapping, and the advice does not change its contents.
+        unsafe {
+            libc::madvise(self.start.add(self.len - len).cast(), len, libc::MADV_POPULATE_WRITE)
+        };
+    }
+
     /// Commits a fresh shared mapping as huge pages, which shared memory seldom gets by default. Linux
     /// before 6.1 refuses, and the pages stay small.
     pub fn commit_huge_pages(&mut self) {

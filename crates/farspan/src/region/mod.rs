@@ -162,8 +162,11 @@ impl Own {
             .as_ref()
             .map_or_else(|| Mapping::private(mapped_len(len)), |file| file.map(mapped_len(len)));
         let mut mapping = mapping.map_err(failed)?;
-        if shared && commit == Commit::Now {
-            mapping.commit_huge_pages();
+        if commit == Commit::Now {
+            if shared {
+                mapping.commit_huge_pages();
+            }
+            mapping.commit_tail();
         }
         let start = mapping.start;
         contents.backing.mappings.push(mapping);

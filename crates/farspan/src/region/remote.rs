@@ -6,7 +6,8 @@ use std::sync::atomic::{Ordering, fence};
 use farspan_fabric::{Atomic, Direction};
 
 use super::Part;
-use crate::engine::{Engine, Guard, PACK_LIMIT, SlotId, Target, Then};
+use crate::access::Spaced;
+use crate::engine::{Engine, Guard, MOST_SPACED, PACK_LIMIT, SlotId, Target, Then};
 use crate::{Activity, access, job};
 
 /// How far an operation has come when its call returns.
@@ -300,19 +301,12 @@ impl Group {
             to,
             size * count,
         );
-        let elements = (0..count as isize).map(|index| {
-            let offset = remote.offset.wrapping_add_signed(index * remote_stride);
-            (local.wrapping_offset(index * local_stride), Remote { offset, ..remote })
-        });
+        let local = Spaced { start: local, size, count, stride: local_stride };
+        let remote_at = |start| Spaced { start, size, count, stride: remote_stride };
         // SAFETY: passed on to the caller.
         unsafe {
             if !remote.part.mapped.is_null() {
-                match way {
-                    Direction::Put => elements
-                        .for_each(|(local, remote)| access::write(remote.pointer(), local, size)),
-                    Direction::Get => elements
-                        .for_each(|(local, remote)| access::read(local, remote.pointer(), size)),
-                }
+                remote_at(remote.pointer()).copy(way, local);
                 return make_visible(if self.watched {
                     Completion::Remote
                 } else {
@@ -324,9 +318,19 @@ impl Group {
             if !packed && self.slot.is_none() {
                 engine = engine.ready_for_native();
             }
-            for (local, remote) in elements {
+            if packed && count > 1 {
+                let (most, remote) =
+                    (MOST_SPACED / size, remote_at(remote.target().address as *mut u8));
+                for (local, remote) in local.runs(most).zip(remote.runs(most)) {
+                    engine = engine.after_any_crowding();
+                    engine.pack_spaced(way, to, local, remote);
+                }
+                return self.added(engine, Some(to));
+            }
+            for index in 0..count {
                 engine = engine.after_any_crowding();
-                let target = remote.target();
+                let offset = remote.offset.wrapping_add_signed(index as isize * remote_stride);
+                let (local, target) = (local.element(index), Remote { offset, ..remote }.target());
                 match way {
                     Direction::Put if packed => {
                         engine.pack_put(target, std::slice::from_raw_parts(local, size))

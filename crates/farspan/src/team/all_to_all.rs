@@ -2,13 +2,15 @@
 //! member of each node sends those between nodes. Long parts go straight to their member.
 
 use std::any::type_name;
+use std::borrow::Cow;
 
 use bytemuck::Pod;
 
-use super::Team;
-use super::round::{Cargo, FIRST_TAG};
+use super::round::Cargo;
 use super::schedule::Step;
-use crate::{Result, job};
+use super::{Body, Team};
+use crate::Result;
+use crate::engine::Lent;
 
 /// The longest part that rides along, and the most that all of a member's may then be.
 const LONGEST_RIDER: usize = 1 << 10;
@@ -38,17 +40,17 @@ pub(crate) fn read(mut parcels: &[u8]) -> impl Iterator<Item = (usize, usize, Op
 }
 
 impl Cargo for Parcels<'_> {
-    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+    fn load(&mut self, step: &Step) -> Result<Cow<'_, [u8]>> {
         let (held, mut leaving) = (std::mem::take(&mut self.bytes), Vec::new());
         for (from, to, contents) in read(&held) {
             let leaves = to != self.team.rank && self.team.schedule.leads_to(step, to);
             write(if leaves { &mut leaving } else { &mut self.bytes }, from, to, contents);
         }
-        Ok(leaving)
+        Ok(leaving.into())
     }
 
-    fn unload(&mut self, _: &Step, bytes: Vec<u8>) -> Result<()> {
-        self.bytes.extend(bytes);
+    fn unload(&mut self, _: &Step, body: Body, _: &mut Vec<Lent>) -> Result<()> {
+        self.bytes.extend(body.into_bytes());
         Ok(())
     }
 }
@@ -68,32 +70,25 @@ impl Team {
     pub fn all_to_all<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
         assert_eq!(parts.len(), self.size(), "all_to_all takes one part for each member");
         let round = self.begin("all_to_all", type_name::<T>(), 0)?;
+        let rides = |part: &[u8]| part.len() <= LONGEST_RIDER.min(ALL_RIDERS / self.size());
+        let others = self.others().map(|to| (to, bytemuck::cast_slice(parts[to].as_ref())));
         let mut parcels = Parcels { team: self, bytes: Vec::new() };
-        // Starting from the next rank keeps all from sending to the same one at once.
-        for to in (self.rank + 1..self.size()).chain(0..self.rank) {
-            let part: &[u8] = bytemuck::cast_slice(parts[to].as_ref());
-            if part.len() > LONGEST_RIDER.min(ALL_RIDERS / self.size()) {
-                round.post(&mut job::engine(), to, FIRST_TAG, part.into());
-                write(&mut parcels.bytes, self.rank, to, None);
-            } else if !part.is_empty() {
-                write(&mut parcels.bytes, self.rank, to, Some(part));
-            }
+        for (to, part) in others.clone().filter(|(_, part)| !part.is_empty()) {
+            write(&mut parcels.bytes, self.rank, to, rides(part).then_some(part));
         }
-        round.sweep(&mut parcels, None)?;
-
         let mut received = vec![Vec::new(); self.size()];
-        received[self.rank] = parts[self.rank].as_ref().to_vec();
-        for (from, _, contents) in read(&parcels.bytes) {
-            received[from] = match contents {
-                Some(bytes) => bytemuck::pod_collect_to_vec(bytes),
-                None => {
-                    let sender = self.members[from];
-                    let letter = round
-                        .receive(job::engine(), |it| it.tag == FIRST_TAG && it.from == sender)?;
-                    bytemuck::pod_collect_to_vec(&letter.bytes)
+        round.swap_apart(others.filter(|(_, part)| !rides(part)), &mut received, |received| {
+            round.sweep(&mut parcels, None)?;
+            let mut apart = Vec::new();
+            for (from, _, contents) in read(&parcels.bytes) {
+                match contents {
+                    Some(bytes) => received[from] = bytemuck::pod_collect_to_vec(bytes),
+                    None => apart.push(from),
                 }
-            };
-        }
+            }
+            Ok(apart)
+        })?;
+        received[self.rank] = parts[self.rank].as_ref().to_vec();
         Ok(received)
     }
 }

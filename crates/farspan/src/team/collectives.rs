@@ -1,6 +1,7 @@
 //! The collectives. Each is one sweep along the team's schedule, with its own cargo.
 
 use std::any::type_name;
+use std::borrow::Cow;
 
 use std::marker::PhantomData;
 
@@ -9,8 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::round::{Cargo, Round};
 use super::schedule::{Action, Step};
-use super::{Team, mix};
+use super::{Body, Team, mix};
 use crate::call::{decode, encode};
+use crate::engine::Lent;
 use crate::{Result, Wire};
 
 /// Plain data that travels as its bytes.
@@ -39,15 +41,15 @@ impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
 }
 
 /// No bytes means no value.
-fn pack<T: Wire>(value: Option<&T>) -> Result<Vec<u8>> {
-    value.map_or(Ok(Vec::new()), |value| encode(&(true, value)))
+fn pack<T: Wire>(value: Option<&T>) -> Result<Cow<'static, [u8]>> {
+    value.map_or(Ok(Vec::new()), |value| encode(&(true, value))).map(Cow::Owned)
 }
 
-fn unpack<T: Wire>(bytes: &[u8]) -> Result<Option<T>> {
-    if bytes.is_empty() {
+fn unpack<T: Wire>(body: Body) -> Result<Option<T>> {
+    if body.is_empty() {
         Ok(None)
     } else {
-        decode::<(bool, T)>(bytes).map(|(_, value)| Some(value))
+        decode::<(bool, T)>(&body.into_bytes()).map(|(_, value)| Some(value))
     }
 }
 
@@ -68,14 +70,14 @@ struct Fold<'t, T, F> {
 }
 
 impl<T: Wire, F: FnMut(T, T) -> T> Cargo for Fold<'_, T, F> {
-    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+    fn load(&mut self, step: &Step) -> Result<Cow<'_, [u8]>> {
         let Some(root) = self.root else { return pack(self.value.as_ref()) };
         let towards_root = self.team.schedule.leads_to(step, root);
         pack(self.value.take_if(|_| towards_root).as_ref())
     }
 
-    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()> {
-        let (theirs, mine) = (unpack(&bytes)?, self.value.take());
+    fn unload(&mut self, step: &Step, body: Body, _: &mut Vec<Lent>) -> Result<()> {
+        let (theirs, mine) = (unpack(body)?, self.value.take());
         self.value = match step.action {
             Action::FromParent => theirs,
             _ if step.peer < self.team.rank => join(theirs, mine, &mut self.combine),
@@ -93,38 +95,46 @@ struct Elementwise<'v, T, F> {
 }
 
 impl<T: Pod, F: FnMut(T, T) -> T> Cargo for Elementwise<'_, T, F> {
-    fn load(&mut self, _: &Step) -> Result<Vec<u8>> {
-        Ok(bytemuck::cast_slice(self.values).to_vec())
+    fn load(&mut self, _: &Step) -> Result<Cow<'_, [u8]>> {
+        Ok(bytemuck::cast_slice(self.values).into())
     }
 
-    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()> {
-        let theirs = bytes.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
+    fn unload(&mut self, step: &Step, body: Body, lent: &mut Vec<Lent>) -> Result<()> {
+        if step.action == Action::FromParent {
+            lent.clear();
+            body.copy_to(bytemuck::cast_slice_mut(self.values));
+            return Ok(());
+        }
+        let theirs = body.into_bytes();
+        lent.clear();
+        let theirs = theirs.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned);
         let (pairs, combine) = (self.values.iter_mut().zip(theirs), &mut self.combine);
-        match step.action {
-            Action::FromParent => pairs.for_each(|(mine, theirs)| *mine = theirs),
-            _ if step.peer < self.rank => {
-                pairs.for_each(|(mine, theirs)| *mine = combine(theirs, *mine))
-            }
-            _ => pairs.for_each(|(mine, theirs)| *mine = combine(*mine, theirs)),
+        if step.peer < self.rank {
+            pairs.for_each(|(mine, theirs)| *mine = combine(theirs, *mine));
+        } else {
+            pairs.for_each(|(mine, theirs)| *mine = combine(*mine, theirs));
         }
         Ok(())
     }
 }
 
-/// Passes the root's encoded value on to those that lack it.
-struct Spread {
+/// Passes the root's bytes on to those that lack them. Each member is sent them once.
+struct Spread<B, F> {
     root: usize,
-    bytes: Vec<u8>,
+    bytes: B,
+    filled: bool,
+    fill: F,
 }
 
-impl Cargo for Spread {
-    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
-        Ok(if step.beneath.contains(&self.root) { Vec::new() } else { self.bytes.clone() })
+impl<B: AsRef<[u8]>, F: FnMut(&mut B, Body)> Cargo for Spread<B, F> {
+    fn load(&mut self, step: &Step) -> Result<Cow<'_, [u8]>> {
+        let wanted = self.filled && !step.beneath.contains(&self.root);
+        Ok(if wanted { self.bytes.as_ref().into() } else { Cow::default() })
     }
 
-    fn unload(&mut self, _: &Step, bytes: Vec<u8>) -> Result<()> {
-        if !bytes.is_empty() {
-            self.bytes = bytes;
+    fn unload(&mut self, _: &Step, body: Body, _: &mut Vec<Lent>) -> Result<()> {
+        if !body.is_empty() && !std::mem::replace(&mut self.filled, true) {
+            (self.fill)(&mut self.bytes, body);
         }
         Ok(())
     }
@@ -142,7 +152,7 @@ struct Prefix<T, F> {
 }
 
 impl<T: Wire + Clone, F: FnMut(T, T) -> T> Cargo for Prefix<T, F> {
-    fn load(&mut self, step: &Step) -> Result<Vec<u8>> {
+    fn load(&mut self, step: &Step) -> Result<Cow<'_, [u8]>> {
         if step.action != Action::ToChild {
             return pack(self.total.as_ref());
         }
@@ -152,8 +162,8 @@ impl<T: Wire + Clone, F: FnMut(T, T) -> T> Cargo for Prefix<T, F> {
         )
     }
 
-    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()> {
-        let theirs = unpack::<T>(&bytes)?;
+    fn unload(&mut self, step: &Step, body: Body, _: &mut Vec<Lent>) -> Result<()> {
+        let theirs = unpack::<T>(body)?;
         if step.action == Action::FromChild {
             self.before_children.push(self.total.clone());
         }
@@ -189,19 +199,31 @@ impl Round<'_> {
         })
     }
 
-    pub fn gather_slices<T: Pod + Send>(
-        &self,
-        values: &[T],
-        root: Option<usize>,
-    ) -> Result<Option<Vec<Vec<T>>>> {
-        Ok(self
-            .gather(Plain(values.to_vec()), root)?
-            .map(|all| all.into_iter().map(|plain| plain.0).collect()))
+    /// Short slices ride along the schedule, and long ones go straight to every member.
+    pub fn gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        let (team, rides) = (self.team, size_of_val(values) <= LONGEST_RIDER);
+        let apart =
+            team.others().filter(|_| !rides).map(|rank| (rank, bytemuck::cast_slice(values)));
+        let mut all = vec![Vec::new(); team.size()];
+        self.swap_apart(apart, &mut all, |all| {
+            let riders = self.gather(rides.then(|| Plain(values.to_vec())), None)?.expect(EVERYONE);
+            let apart = team.others().filter(|&rank| riders[rank].is_none()).collect();
+            for (slice, rider) in all.iter_mut().zip(riders) {
+                *slice = rider.map(|rider| rider.0).unwrap_or_default();
+            }
+            Ok(apart)
+        })?;
+        if !rides {
+            all[team.rank] = values.to_vec();
+        }
+        Ok(all)
     }
 
     fn spread<T: Wire>(&self, root: usize, value: Option<T>) -> Result<T> {
         let blame = |error| self.team.blame(&error);
-        let mut spread = Spread { root, bytes: pack(value.as_ref()).map_err(blame)? };
+        let (bytes, filled) = (pack(value.as_ref()).map_err(blame)?.into_owned(), value.is_some());
+        let fill = |bytes: &mut Vec<u8>, body: Body| *bytes = body.into_bytes();
+        let mut spread = Spread { root, bytes, filled, fill };
         self.sweep(&mut spread, None)?;
         value.map_or_else(
             || decode::<(bool, T)>(&spread.bytes).map(|(_, value)| value).map_err(blame),
@@ -210,6 +232,7 @@ impl Round<'_> {
     }
 }
 
+const LONGEST_RIDER: usize = 16 << 10;
 const EVERYONE: &str = "with no root, every member gets the result";
 
 impl Team {
@@ -261,17 +284,9 @@ impl Team {
             type_name::<T>(),
             mix(self.check_root(root), values.len() as u64),
         )?;
-        let mut spread = Spread {
-            root,
-            bytes: if self.rank == root {
-                bytemuck::cast_slice(values).to_vec()
-            } else {
-                Vec::new()
-            },
-        };
-        round.sweep(&mut spread, None)?;
-        bytemuck::cast_slice_mut(values).copy_from_slice(&spread.bytes);
-        Ok(())
+        let fill = |bytes: &mut &mut [u8], body: Body| body.copy_to(bytes);
+        let (bytes, filled) = (bytemuck::cast_slice_mut(values), self.rank == root);
+        round.sweep(&mut Spread { root, bytes, filled, fill }, None)
     }
 
     /// Combines the members' values in rank order, and gives the result to `root`. `combine` must be
@@ -387,9 +402,6 @@ impl Team {
     /// ```
     #[track_caller]
     pub fn all_gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
-        Ok(self
-            .begin("all_gather_slices", type_name::<T>(), 0)?
-            .gather_slices(values, None)?
-            .expect(EVERYONE))
+        self.begin("all_gather_slices", type_name::<T>(), 0)?.gather_slices(values)
     }
 }

@@ -107,10 +107,10 @@ impl<'p> Courier<'p> {
     fn serve(&mut self, letter: Letter, sink: &mut dyn Sink) -> Result<()> {
         let rank = self.ranks[self.ranks.partition_point(|&(locale, _)| locale < letter.from)].1;
         if letter.tag == RECEIPT {
-            self.accounts[rank].under_way -= usize::from(letter.bytes[0]);
+            self.accounts[rank].under_way -= usize::from(letter.body.into_bytes()[0]);
             return Ok(());
         }
-        self.hand_over(letter.bytes, sink)?;
+        self.hand_over(letter.body.into_bytes(), sink)?;
         self.accounts[rank].taken += 1;
         if letter.tag == RECORDED_BATCH {
             let count = std::mem::take(&mut self.accounts[rank].taken) as u8;

@@ -17,6 +17,7 @@ pub struct Outbox<'p, V> {
     bins: Bins,
     courier: Courier<'p>,
     sink: &'p mut dyn Sink,
+    short: [u8; SHORT_ITEM],
     items: PhantomData<fn(V)>,
 }
 
@@ -28,8 +29,8 @@ impl<V: Wire> Outbox<'_, V> {
         let team = self.courier.round.team;
         team.locale(rank);
         // The mark gives even an empty item a length.
-        let (item, mut short) = ((true, item), [0; SHORT_ITEM]);
-        let batch = if let Ok(bytes) = postcard::to_slice(&item, &mut short) {
+        let item = (true, item);
+        let batch = if let Ok(bytes) = postcard::to_slice(&item, &mut self.short) {
             // SAFETY: the rank was checked, the bytes are within reach, and a full bin is emptied at once.
             let full = unsafe {
                 let copy = |_, (), to: *mut u8| to.copy_from(bytes.as_ptr(), bytes.len());
@@ -101,7 +102,7 @@ impl Round<'_> {
         let (courier, mut bins) = (Courier::begin(self)?, Bins::default());
         bins.reset(self.team.size(), courier.batch_len, SHORT_ITEM);
         let sink = &mut Decoder(apply, PhantomData);
-        let mut outbox = Outbox { bins, courier, sink, items: PhantomData };
+        let mut outbox = Outbox { bins, courier, sink, short: [0; _], items: PhantomData };
         let result = body(&mut outbox);
         outbox.courier.finish(&mut outbox.bins, outbox.sink).map(|()| result)
     }

@@ -14,7 +14,7 @@ use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(crate) use post::Post;
+pub(crate) use post::{Body, Post};
 pub(crate) use round::{FIRST_TAG, Round};
 use schedule::Schedule;
 
@@ -56,6 +56,8 @@ pub struct Team {
     sequence: Arc<AtomicU64>,
     /// The name of the phase that it is in, if other collectives must wait for that to end.
     phase: Cell<Option<&'static str>>,
+    /// What messages call its collectives, if they are made on behalf of another language.
+    pub(crate) alias: Cell<Option<&'static str>>,
 }
 
 /// Combines two numbers into one that looks random.
@@ -93,6 +95,7 @@ impl Team {
             schedule: Schedule::new(&nodes, rank),
             sequence,
             phase: Cell::new(None),
+            alias: Cell::new(None),
         }
     }
 
@@ -137,6 +140,11 @@ impl Team {
 
     pub(crate) fn members(&self) -> &Arc<[usize]> {
         &self.members
+    }
+
+    /// The other ranks, from the next one round, so that not all turn to the same one at once.
+    pub(crate) fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        (self.rank + 1..self.size()).chain(0..self.rank)
     }
 
     /// Whether another member shares this locale's memory.
@@ -232,7 +240,7 @@ impl Team {
     fn fail(&self, why: &str) -> Error {
         let (mut engine, family) = (job::engine(), self.family);
         if !engine.post.failures.contains_key(&family) {
-            engine.post.fail(family, why);
+            engine.fail_family(family, why);
             for locale in crate::locales().filter(|&locale| locale != crate::here()) {
                 engine.send(
                     locale.index(),

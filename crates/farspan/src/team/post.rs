@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::engine::{Engine, Envelope, Topic};
+use bytemuck::Pod;
+
+use crate::engine::{Afterwards, Engine, Envelope, Loan, Topic};
 
 pub(crate) struct Letter {
     /// A locale.
@@ -16,7 +18,64 @@ pub(crate) struct Letter {
     pub tag: u16,
     /// A digest of what the sender takes that collective to be.
     pub signature: u64,
-    pub bytes: Vec<u8>,
+    pub body: Body,
+}
+
+pub(crate) enum Body {
+    Bytes(Vec<u8>),
+    /// Long contents that are still with the sender, and the family of its team.
+    Loan(Loan, u64),
+}
+
+impl Body {
+    fn len(&self) -> usize {
+        match self {
+            Body::Bytes(bytes) => bytes.len(),
+            Body::Loan(loan, _) => loan.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// # Safety
+    /// `to` must be valid for all the bytes.
+    unsafe fn write_to(self, to: *mut u8) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self {
+                Body::Bytes(bytes) => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+                Body::Loan(loan, _) => loan.fetch(to),
+            }
+        }
+    }
+
+    pub fn copy_to(self, to: &mut [u8]) {
+        assert_eq!(self.len(), to.len(), "members agree on the length");
+        // SAFETY: the length was checked.
+        unsafe { self.write_to(to.as_mut_ptr()) }
+    }
+
+    pub fn into_values<T: Pod>(self) -> Vec<T> {
+        let count = self.len().div_ceil(size_of::<T>().max(1));
+        assert_eq!(self.len(), count * size_of::<T>(), "members agree on the type");
+        let mut values = Vec::<T>::with_capacity(count);
+        // SAFETY: the bytes fill that many values, of which any bytes are one.
+        unsafe {
+            self.write_to(values.as_mut_ptr().cast());
+            values.set_len(count);
+        }
+        values
+    }
+
+    #[inline]
+    pub fn into_bytes(self) -> Vec<u8> {
+        match self {
+            Body::Bytes(bytes) => bytes,
+            loan => loan.into_values(),
+        }
+    }
 }
 
 pub(super) fn envelope(team: u64, sequence: u64, tag: u16, signature: u64) -> Envelope {
@@ -37,19 +96,15 @@ pub(crate) struct Post {
 }
 
 impl Post {
-    pub fn receive(&mut self, from: usize, [team, place, signature]: [u64; 3], bytes: Vec<u8>) {
+    pub fn receive(&mut self, from: usize, [team, place, signature]: [u64; 3], body: Body) {
         self.letters.push_back(Letter {
             from,
             team,
             sequence: place >> 16,
             tag: place as u16,
             signature,
-            bytes,
+            body,
         });
-    }
-
-    pub fn fail(&mut self, family: u64, why: &str) {
-        self.failures.entry(family).or_insert_with(|| why.to_owned());
     }
 
     /// `from` has reached the collective with this team and sequence.
@@ -63,6 +118,29 @@ impl Post {
 }
 
 impl Engine {
+    /// The bytes are the family of the sender's team, and the terms.
+    pub fn receive_loan(&mut self, from: usize, words: [u64; 3], bytes: &[u8]) {
+        let [family, terms @ ..]: [u64; 6] = bytemuck::pod_read_unaligned(bytes);
+        self.post.receive(from, words, Body::Loan(Loan::new(from, terms), family));
+        self.refuse_loans();
+    }
+
+    pub fn fail_family(&mut self, family: u64, why: &str) {
+        self.post.failures.entry(family).or_insert_with(|| why.to_owned());
+        self.refuse_loans();
+    }
+
+    /// Ends the loans that nobody will ask for, since their lenders wait.
+    fn refuse_loans(&mut self) {
+        let Post { letters, failures, .. } = &mut self.post;
+        let is_useless = |letter: &Letter| matches!(&letter.body, Body::Loan(_, family) if failures.contains_key(family));
+        while let Some(letter) =
+            letters.iter().position(is_useless).and_then(|at| letters.remove(at))
+        {
+            self.afterwards.push(Afterwards::Drop(Box::new(letter)));
+        }
+    }
+
     /// `from` asks who has reached the collective with this team and sequence. Only those that have answer.
     pub fn answer_probe(&mut self, from: usize, words @ [team, sequence, _]: [u64; 3]) {
         let begun = self

@@ -5,10 +5,12 @@ use std::cell::Cell;
 use std::panic::Location;
 use std::time::Duration;
 
-use super::post::{self, Letter};
+use bytemuck::Pod;
+
+use super::post::{self, Body, Letter};
 use super::schedule::{Action, Step};
 use super::{Team, mix};
-use crate::engine::{Engine, Envelope, Guard, Rest, Topic};
+use crate::engine::{Engine, Envelope, Guard, Lent, MAX_INLINE, Rest, Topic};
 use crate::{Activity, Error, Result, job};
 
 /// Tags from here on are free for collectives to use. Those before count their sweeps.
@@ -32,18 +34,21 @@ pub(crate) struct Round<'t> {
 
 /// What a collective puts in the letters of a sweep, and does with those that it gets.
 pub(super) trait Cargo {
-    fn load(&mut self, step: &Step) -> Result<Vec<u8>>;
-    fn unload(&mut self, step: &Step, bytes: Vec<u8>) -> Result<()>;
+    /// Bytes that are borrowed may be lent. They must then stay as they are until the sweep ends, or until
+    /// `lent` has been cleared.
+    fn load(&mut self, step: &Step) -> Result<Cow<'_, [u8]>>;
+    /// Clearing `lent` waits for the borrowers. The step's peer may be waiting likewise, for `body`.
+    fn unload(&mut self, step: &Step, body: Body, lent: &mut Vec<Lent>) -> Result<()>;
 }
 
 struct Empty;
 
 impl Cargo for Empty {
-    fn load(&mut self, _: &Step) -> Result<Vec<u8>> {
-        Ok(Vec::new())
+    fn load(&mut self, _: &Step) -> Result<Cow<'_, [u8]>> {
+        Ok(Cow::default())
     }
 
-    fn unload(&mut self, _: &Step, _: Vec<u8>) -> Result<()> {
+    fn unload(&mut self, _: &Step, _: Body, _: &mut Vec<Lent>) -> Result<()> {
         Ok(())
     }
 }
@@ -53,12 +58,15 @@ pub(crate) type Serve<'s> = Option<&'s mut dyn FnMut(Letter) -> Result<()>>;
 
 enum Found {
     Letter(Letter),
-    Disagreement(usize),
+    Disagreement(Letter),
     Failure(String),
 }
 
 impl Round<'_> {
     fn describe(&self) -> String {
+        if let Some(alias) = self.team.alias.get() {
+            return alias.to_owned();
+        }
         match self.what {
             (END, _) => END.to_owned(),
             (kind, "") => format!("{kind} at {}", self.site),
@@ -85,6 +93,56 @@ impl Round<'_> {
         engine.send(to, envelope, bytes);
     }
 
+    /// The same, but long bytes that are borrowed are lent, and so never copied here.
+    ///
+    /// # Safety
+    /// They must stay as they are until `lent` has been cleared or dropped.
+    #[inline]
+    pub unsafe fn post_or_lend(
+        &self,
+        engine: &mut Engine,
+        rank: usize,
+        tag: u16,
+        bytes: Cow<'_, [u8]>,
+        lent: &mut Vec<Lent>,
+    ) {
+        if bytes.len() <= MAX_INLINE || matches!(bytes, Cow::Owned(_)) {
+            return self.post(engine, rank, tag, bytes);
+        }
+        let (to, Envelope(_, words)) = self.address(rank, tag, bytes.len());
+        // SAFETY: passed on to the caller.
+        let (loan, terms) = unsafe { engine.lend(to, &bytes) };
+        lent.push(loan);
+        let contents = [&[self.team.family][..], &terms].concat();
+        engine.send(to, Envelope(Topic::Loan, words), bytemuck::cast_slice(&contents).into());
+    }
+
+    /// Sends a part to each of some members, and takes one from each of some, outside the schedule.
+    /// `between` runs once all are on their way, and says whose to take.
+    pub fn swap_apart<'p, T: Pod>(
+        &self,
+        parts: impl Iterator<Item = (usize, &'p [u8])>,
+        received: &mut [Vec<T>],
+        between: impl FnOnce(&mut [Vec<T>]) -> Result<Vec<usize>>,
+    ) -> Result<()> {
+        let mut lent = Vec::new();
+        for (rank, part) in parts {
+            // SAFETY: the parts are borrowed for longer than `lent` lives.
+            unsafe {
+                self.post_or_lend(&mut job::engine(), rank, FIRST_TAG, part.into(), &mut lent)
+            };
+        }
+        let mut senders = between(received)?;
+        // Starting from the next rank keeps all from turning to the same one at once.
+        senders.sort_by_key(|&rank| (rank < self.team.rank, rank));
+        for rank in senders {
+            let wanted =
+                |letter: &Letter| letter.tag == FIRST_TAG && letter.from == self.team.members[rank];
+            received[rank] = self.receive(job::engine(), wanted)?.body.into_values();
+        }
+        Ok(())
+    }
+
     #[inline]
     fn find(&self, engine: &mut Engine, wanted: &impl Fn(&Letter) -> bool) -> Option<Found> {
         let post = &mut engine.post;
@@ -102,7 +160,7 @@ impl Round<'_> {
         Some(if letter.signature == self.signature || letter.tag == MISMATCH {
             Found::Letter(letter)
         } else {
-            Found::Disagreement(letter.from)
+            Found::Disagreement(letter)
         })
     }
 
@@ -118,8 +176,10 @@ impl Round<'_> {
     fn resolve(&self, trouble: Found) -> Result<Letter> {
         match trouble {
             Found::Letter(theirs) => {
-                let mut both =
-                    [self.whereabouts(), String::from_utf8_lossy(&theirs.bytes).into_owned()];
+                let mut both = [
+                    self.whereabouts(),
+                    String::from_utf8_lossy(&theirs.body.into_bytes()).into_owned(),
+                ];
                 if theirs.from < job::get().here {
                     both.reverse();
                 }
@@ -128,7 +188,8 @@ impl Round<'_> {
                 Err(self.team.fail(&format!("{why}; all members must make the same calls, on the same objects, with the same root")))
             }
             // The sender cannot finish without us, so it is still there to put the two sides together.
-            Found::Disagreement(with) => {
+            Found::Disagreement(Letter { from: with, body, .. }) => {
+                drop(body);
                 let mut engine = job::engine();
                 let envelope =
                     post::envelope(self.team.id, self.sequence, MISMATCH, self.signature);
@@ -218,6 +279,7 @@ impl Round<'_> {
     /// Sends letters along the team's schedule. No member finishes before all have begun.
     pub(super) fn sweep(&self, cargo: &mut impl Cargo, mut serve: Serve<'_>) -> Result<()> {
         let tag = self.sweeps.replace(self.sweeps.get() + 1);
+        let mut lent = Vec::new();
         for step in &self.team.schedule.steps {
             let sends = !matches!(step.action, Action::FromChild | Action::FromParent);
             let bytes = sends
@@ -226,7 +288,8 @@ impl Round<'_> {
                 .map_err(|error| self.team.blame(&error))?;
             let mut engine = job::engine();
             if let Some(bytes) = bytes {
-                self.post(&mut engine, step.peer, tag, bytes.into());
+                // SAFETY: a cargo leaves its bytes alone for as long as that takes.
+                unsafe { self.post_or_lend(&mut engine, step.peer, tag, bytes, &mut lent) };
             }
             if matches!(step.action, Action::ToChild | Action::ToParent) {
                 engine.dispatch();
@@ -241,7 +304,7 @@ impl Round<'_> {
                 serve(letter)?;
                 letter = self.receive(job::engine(), wanted)?;
             }
-            cargo.unload(step, letter.bytes).map_err(|error| self.team.blame(&error))?;
+            cargo.unload(step, letter.body, &mut lent).map_err(|error| self.team.blame(&error))?;
         }
         Ok(())
     }

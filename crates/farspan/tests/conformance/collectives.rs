@@ -1,8 +1,8 @@
 //! Teams and their collectives.
 
-use farspan::{Result, Team};
+use farspan::{Error, Result, Team};
 
-use crate::{everywhere, job};
+use crate::{everywhere, job, jobs, says};
 
 /// Joining text is not commutative, so it shows any mistake in order.
 fn check_all(team: &Team) -> Result<()> {
@@ -21,7 +21,7 @@ fn check_all(team: &Team) -> Result<()> {
         assert_eq!(team.gather(root, me)?, (me == root).then(|| (0..size).collect()));
     }
     // At 200, some parts of the all-to-all ride along and some go apart.
-    for len in [0, 3, 200, 20_000] {
+    for len in [0, 3, 200, 9000, 20_000] {
         let mut values = vec![me as u64 + 1; len];
         team.all_reduce_slice(&mut values, |a, b| a + b)?;
         assert!(values == vec![(size * (size + 1) / 2) as u64; len]);
@@ -62,4 +62,43 @@ fn collectives_work_on_teams_of_every_size() {
 #[test]
 fn one_locale_is_a_whole_job() {
     job(1, "shared").run(check_all);
+}
+
+#[test]
+fn a_member_that_has_lent_its_slice_is_let_go_when_the_collective_fails() {
+    let long = || vec![1u64; 50_000];
+    type Program<'p> = &'p dyn Fn(&Team) -> Result<()>;
+    let programs: [Program<'_>; 3] = [
+        &|team| {
+            if team.rank() == 1 { team.barrier() } else { team.broadcast_slice(0, &mut long()) }
+        },
+        &|team| {
+            if team.rank() == 1 {
+                Err(Error::other("gave up"))
+            } else {
+                team.all_gather_slices(&long()).map(drop)
+            }
+        },
+        &|team| {
+            team.all_reduce_slice(&mut long(), |a, b| {
+                if team.rank() == 0 { panic!("gave up") } else { a + b }
+            })
+            .and(team.barrier())
+        },
+    ];
+    for (program, cause) in programs.into_iter().zip(["mismatched", "gave up", "gave up"]) {
+        for job in jobs(3) {
+            job.check(
+                || farspan::run_spmd(program),
+                |report| {
+                    says(&report.output, &[cause]);
+                    assert!(
+                        report.failure.is_some() && !report.output.contains("still at work"),
+                        "{}",
+                        report.output
+                    );
+                },
+            );
+        }
+    }
 }
