@@ -1,6 +1,9 @@
-"""Every command, and its Python form, on a usual input and on ten times that. Needs hyperfine.
+"""Every command, and its Python form, on a usual input and on ten times that.
 
-A row gives the time of the larger, beside ten times that of the smaller.
+A row gives the median time of the larger, beside ten times that of the smaller, so a ratio of 1 is
+linear growth. Starting the process, or Python, is included. The long records repeat the lines of one
+real step. Commands that take no input stand beside `true`, and those that ask Slurm beside Slurm's
+own. `doctor` loads libfabric.
 """
 
 import json

@@ -1,4 +1,10 @@
-"""An ensemble, beside SmartSim and PSI/J. Installs those, and Farspan's package, with pip."""
+"""An ensemble, beside SmartSim and PSI/J.
+
+Each member is `/bin/true`, with a directory and a file for its output. The peers come from PyPI and
+use their local launchers. Farspan's time is that of the whole command; the peers' leaves out starting
+Python. SmartSim's launcher sleeps for 0.2 s after starting each member, which is nearly all of its
+time. Python against the command line is the median of seven pairs.
+"""
 
 import sys
 import tempfile
@@ -54,10 +60,7 @@ print(time.perf_counter() - start)
 
 
 def run(bench: Bench) -> None:
-    """Each member is `true`, with a directory and a file for its output.
-
-    Farspan's times are those of the whole command, and the peers' leave out starting Python.
-    """
+    """Installs the peers, and Farspan's package, with pip."""
     for name, package, script, count, target in [
         ("SmartSim", "smartsim", SMARTSIM, 100, 10),
         ("PSI/J", "psij-python", PSIJ, MEMBERS, 2),

@@ -1,4 +1,13 @@
-"""Starting ranks and carrying their output, beside srun and MPICH's mpiexec. Needs hyperfine."""
+"""Starting ranks and carrying their output, beside srun and MPICH's mpiexec.
+
+Each rank is `hostname`, or `cat` of 100 MB in 100-byte lines into a pipe, with the launch included.
+Times are medians from hyperfine, with the commands taking turns. On Slurm they run inside an
+allocation, and Farspan runs `srun` itself: what it adds is the agents and two queries of the
+controller. Unlike `mpiexec`, it also keeps a record and a keeper that outlives a killed launcher.
+
+On one machine whole lines are moved from pipe to pipe without being copied. Between nodes they are
+encrypted, which `mpiexec` does not do, and here both ends of every link share the same CPUs.
+"""
 
 import subprocess
 import time
@@ -35,12 +44,16 @@ def run(bench: Bench) -> None:
 def compare(bench: Bench, inside: Command, place: str, lines: Path, hydra: str, runs: int) -> None:
     """Start-up and output against Hydra, which is the fastest of the mpiruns at both."""
     launchers = [f"{quoted(bench.farspan)} run -n 4", f"mpiexec.mpich {hydra}"]
-    ours, theirs = medians(bench, inside, [f"{each} hostname" for each in launchers], runs)
-    target = 1 if place == "local" else None
-    bench.row(f"4 ranks, {place}", ours, "mpiexec.mpich", theirs, "ms", target)
-    ours, theirs = medians(bench, inside, [f"{each} cat {quoted(lines)}" for each in launchers], 5)
-    rates = [1e3 * MEGABYTES / milliseconds for milliseconds in (ours, theirs)]
-    bench.row(f"{MEGABYTES} MB of output, {place}", rates[0], "mpiexec.mpich", rates[1], "MB/s", 2)
+    # The same four processes, started by a shell on one machine.
+    bare = 'sh -c \'"$@" & "$@" & "$@" & "$@"; wait\' -'
+    commands = [f"{each} hostname" for each in [*launchers, bare]]
+    ours, theirs, least = medians(bench, inside, commands, runs)
+    target, limit = (1, ("a shell", least)) if place == "local" else (None, None)
+    bench.row(f"4 ranks, {place}", ours, "mpiexec.mpich", theirs, "ms", target, limit)
+    commands = [f"{each} cat {quoted(lines)}" for each in [*launchers, bare]]
+    ours, theirs, most = (1e3 * MEGABYTES / time for time in medians(bench, inside, commands, 5))
+    name, limit = f"{MEGABYTES} MB of output, {place}", ("one shared pipe", most)
+    bench.row(name, ours, "mpiexec.mpich", theirs, "MB/s", 2, limit)
 
 
 def stalled(bench: Bench, lines: Path) -> None:

@@ -1,4 +1,8 @@
-"""Starting MPI programs, beside each MPI's own mpirun. Needs hyperfine, Open MPI and MPICH."""
+"""Starting MPI programs, beside each MPI's own mpirun.
+
+The program starts MPI, sums the ranks and finalises, with Debian's Open MPI and MPICH. Times are
+medians from hyperfine, with the commands taking turns. Most of each is the library's own start-up.
+"""
 
 from harness import ROOT, Bench, Command, isolated
 from slurm import allocation, medians, quoted

@@ -1,4 +1,9 @@
-"""The node planner: replaying a million jobs, and how that grows. It has limits but no peer."""
+"""The node planner: replaying a million jobs, and how that grows.
+
+The trace has a job a second, of half an hour on average, one in eleven on several nodes. It is
+replayed under two configurations of ten machine types at once: on a cluster with room, and on one
+whose queue only grows. There is no peer.
+"""
 
 import json
 import random

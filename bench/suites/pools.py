@@ -1,6 +1,12 @@
-"""Steps in a pool, beside srun and HyperQueue. Needs hyperfine; installs HyperQueue from PyPI."""
+"""Steps in a pool, beside srun and HyperQueue.
+
+Each step is `true`, started by `run --each`, and each is recorded; the record is checked for a step
+lost or run twice. HyperQueue, from PyPI, runs one job of 5,000 tasks on one worker with no output
+files. `xargs -P` only forks and executes, and takes turns with Farspan on 1,000 commands.
+"""
 
 import json
+import os
 import sys
 import time
 
@@ -27,10 +33,11 @@ def run(bench: Bench) -> None:
     if bench.wants("rate"):
         ours, _ = rate(bench, 10_000)
         bench.row("trivial steps", ours, "HyperQueue", hyperqueue(bench, 5000), "1/s", 2)
-        start = time.perf_counter()
-        bench.output(["sh", "-c", 'seq 5000 | xargs -n 1 -P "$(nproc)" true'])
-        xargs = 5000 / (time.perf_counter() - start)
-        bench.row("trivial steps, against no record", ours, "xargs -P", xargs, "1/s")
+        (lines := bench.scratch / "lines").write_text("true\n" * 1000)
+        commands = [f"{quoted(bench.farspan)} run --each {quoted(lines)}"]
+        commands += [f"xargs -a {quoted(lines)} -n 1 -P {len(os.sched_getaffinity(0))} true"]
+        each, xargs = (1e6 / time for time in medians(bench, [], commands, 7))
+        bench.row("trivial steps, against no record", each, "xargs -P", xargs, "1/s")
     if bench.wants("slurm"):
         on_slurm(bench)
     if bench.wants("scale"):

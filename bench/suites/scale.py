@@ -1,4 +1,10 @@
-"""Large jobs: simulated agents against the real coordinator, and 64 real hosts. Needs hyperfine."""
+"""Large jobs: simulated agents against the real coordinator, and 64 real hosts.
+
+Each size stands beside a smaller one, multiplied up, so a ratio of 1 is linear growth. The simulated
+agents have 50 ranks each, and a TCP connection and a handshake each. All are one process, which
+shares the CPUs with the coordinator. A barrier gives every node what all ranks put in, so its bytes
+grow as the square. [Scale](scale.md) draws the conclusions.
+"""
 
 import json
 import shlex
@@ -9,7 +15,7 @@ from slurm import allocation, medians, quoted
 
 LINEAR = 1 / 1.3
 
-# Runs in a pool: the time of each of its arguments, and then the coordinator's CPU time and peak.
+# Runs in a pool: the time of each of its arguments, and then the coordinator's peak memory.
 PROBE = """
 import json, os, subprocess, sys, time
 seconds = [time.time() - float(os.environ["BEGAN"])]
@@ -23,7 +29,7 @@ print(json.dumps([*seconds, int(peak) * 1024e-6]))
 
 
 def run(bench: Bench) -> None:
-    """Each simulated agent has 50 ranks. All are one process, on the coordinator's two CPUs."""
+    """Each part can be chosen with --only."""
     if bench.wants("simulated"):
         simulated(bench)
     if bench.wants("barrier"):

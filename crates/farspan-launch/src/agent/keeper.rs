@@ -277,7 +277,7 @@ impl Tree {
 
 /// Signals every process of the step, and wakes those that are stopped so that they can act on it.
 fn signal_all(signal: i32) {
-    for pid in os::descendants(&[]) {
+    for pid in os::descendants(std::process::id(), &[]) {
         os::kill(pid, signal);
         os::kill(pid, libc::SIGCONT);
     }

@@ -241,8 +241,8 @@ impl Agent {
         let spared: Vec<u32> = self.steps.values().flat_map(Step::processes).chain(idle).collect();
         let mut killed = HashSet::new();
         loop {
-            let fresh: Vec<u32> =
-                os::descendants(&spared).into_iter().filter(|&pid| killed.insert(pid)).collect();
+            let mut fresh = os::descendants(std::process::id(), &spared);
+            fresh.retain(|&pid| killed.insert(pid));
             if fresh.is_empty() {
                 return;
             }

@@ -16,7 +16,7 @@ pub(super) fn pause(since: Instant) -> Duration {
 
 /// Waits until a step has ended or, without one, until the pool has. Gives up after `timeout`.
 fn await_end(client: &Client, step: Option<StepId>, timeout: Option<Duration>) -> Option<Outcome> {
-    client.send(step.map_or(Order::Describe, Order::Watch));
+    client.send(step.map_or(Order::Identify, Order::Watch));
     loop {
         match client.receive(timeout).ok()?? {
             Notice::Ended(_, outcome) => return Some(outcome),
@@ -96,10 +96,10 @@ impl Jobs {
         client.send(Order::Why(step));
         let answer = |notice| match notice {
             Notice::Waiting(_, why) => Some(Some(why)),
-            Notice::Described(..) => Some(None),
+            Notice::Identified(_) => Some(None),
             _ => None,
         };
-        client.ask(Order::Describe, &mut |_| {}, answer).ok()?
+        client.ask(Order::Identify, &mut |_| {}, answer).ok()?
     }
 
     /// Sends a signal to each rank of a job or a step that is running.
@@ -124,8 +124,7 @@ impl Jobs {
         match (Client::reach(&subject.slot), &subject.submitted, subject.step) {
             (Some(client), ..) => {
                 client.send(Order::Signal(subject.step.map_or(Target::All, Target::Step), signal));
-                client
-                    .describe(&mut |_| {})
+                client.identify()
                     .map(drop)
                     .map_err(|outcome| Error::failure(outcome.message))
             }

@@ -1,5 +1,6 @@
 //! Shows what a job or a step has written.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -9,8 +10,9 @@ use farspan_site::scheduler::SCHEDULER_OUTPUT;
 
 use super::control::pause;
 use super::{Jobs, Subject};
+use crate::protocol::ATTACHED_LOG;
 use crate::record::{Attempt, OutputReader, Steps};
-use crate::{Chunk, Console, Context, Error, Outcome, Result, Stream};
+use crate::{Chunk, Console, Context, Error, Outcome, Result, StepId, Stream};
 
 fn failed(outcome: Outcome) -> Error {
     Error { status: outcome.status, message: outcome.message }
@@ -34,6 +36,52 @@ fn show_file(path: &Path, position: &mut u64, console: &mut Console) -> Result<(
     }
 }
 
+/// How much of an attempt's recorded output has been shown.
+struct Shown {
+    attempt: u32,
+    reader: OutputReader,
+    bytes: BTreeMap<StepId, usize>,
+}
+
+/// Where the subject's output begins and ends in the attempt's file.
+fn span(subject: &Subject, attempt: &Attempt) -> (u64, Option<u64>) {
+    subject.step.and_then(|step| attempt.steps.get(&step)).map_or((0, None), |step| step.log)
+}
+
+impl Shown {
+    fn none_of(subject: &Subject, attempt: &Attempt) -> Self {
+        let reader = OutputReader::new(&subject.slot, attempt.number, span(subject, attempt).0);
+        Self { attempt: attempt.number, reader, bytes: BTreeMap::new() }
+    }
+
+    fn more(&mut self, subject: &Subject, attempt: &Attempt, label: bool, console: &mut Console) -> Result<()> {
+        self.reader.read(subject.step, span(subject, attempt).1, |step, chunk| {
+            *self.bytes.entry(step).or_default() += chunk.bytes.len();
+            let label = if label { format!("[{}] ", chunk.rank) } else { String::new() };
+            console.show(step, &label, &chunk).map_err(failed)
+        })?;
+        console.tick().map_err(failed)
+    }
+
+    /// Ends unfinished lines, and says which steps wrote more than was kept.
+    fn finish(&self, subject: &Subject, console: &mut Console, say: &mut dyn FnMut(&str)) -> Result<()> {
+        for (&step, &bytes) in &self.bytes {
+            console.end_step(step).map_err(failed)?;
+            if (bytes >= ATTACHED_LOG || subject.step.is_some())
+                && let Some(attempt) = Attempt::read(&subject.slot, self.attempt, Steps::One(step))?
+                && attempt.steps.values().any(|step| step.truncated)
+            {
+                console.make_way();
+                say(&format!(
+                    "only the start of the output of {}.{step} was kept; the rest went to the command that ran it",
+                    attempt.opening.id
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
 impl Jobs {
     /// Writes the output of a job, over all of its attempts, or of a step. With `follow`, goes on
     /// until that has ended. With `label`, each line of a step comes after its rank's number.
@@ -52,7 +100,7 @@ impl Jobs {
                 .try_for_each(|element| self.logs(element, follow, label, console, say));
         }
         let (since, mut next_query) = (Instant::now(), Instant::now());
-        let (mut reader, mut position) = (None::<(u32, OutputReader)>, 0);
+        let (mut shown, mut position) = (None::<Shown>, 0);
         loop {
             // The state is taken first, so that nothing written before the end is missed.
             let mut over = !follow;
@@ -65,41 +113,16 @@ impl Jobs {
                         1
                     }));
             }
-            let wanted =
-                subject.step.map_or(if over { Steps::All } else { Steps::None }, Steps::One);
-            let attempt = Attempt::latest(&subject.slot, wanted)?;
-            match (
-                &attempt,
-                attempt
-                    .as_ref()
-                    .and_then(|attempt| attempt.opening.output.as_ref())
-                    .filter(|_| subject.step.is_none()),
-            ) {
+            let attempt = Attempt::latest(&subject.slot, subject.step.map_or(Steps::None, Steps::One))?;
+            let file = attempt.as_ref().and_then(|attempt| attempt.opening.output.as_ref());
+            match (&attempt, file.filter(|_| subject.step.is_none())) {
                 (_, Some(file)) => show_file(file, &mut position, console)?,
                 (Some(attempt), None) => {
-                    let (start, end) = subject
-                        .step
-                        .and_then(|step| attempt.steps.get(&step))
-                        .map_or((0, None), |step| step.log);
-                    reader.take_if(|(number, _)| *number != attempt.number);
-                    let (_, reader) = reader.get_or_insert_with(|| {
-                        (attempt.number, OutputReader::new(&subject.slot, attempt.number, start))
-                    });
-                    reader.read(subject.step, end, |step, chunk| {
-                        let label =
-                            if label { format!("[{}] ", chunk.rank) } else { String::new() };
-                        console.show(step, &label, &chunk).map_err(failed)
-                    })?;
-                    console.tick().map_err(failed)?;
-                    for (&id, step) in attempt.steps.iter().filter(|_| over) {
-                        console.end_step(id).map_err(failed)?;
-                        if step.truncated {
-                            console.make_way();
-                            say(&format!(
-                                "only the start of the output of {}.{id} was kept; the rest went to the command that ran it",
-                                attempt.opening.id
-                            ));
-                        }
+                    shown.take_if(|shown| shown.attempt != attempt.number);
+                    let shown = shown.get_or_insert_with(|| Shown::none_of(subject, attempt));
+                    shown.more(subject, attempt, label, console)?;
+                    if over {
+                        shown.finish(subject, console, say)?;
                     }
                 }
                 (None, _) if over => {

@@ -19,8 +19,15 @@ pub fn adopt_orphans() {
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
 }
 
-/// Every process beneath this one, except those in `spared` and beneath them.
-pub fn descendants(spared: &[u32]) -> Vec<u32> {
+/// The children of `parent`, as the kernel lists them for each of its threads.
+fn children(parent: u32) -> Vec<u32> {
+    let threads = std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let lists = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("children")));
+    lists.flat_map(|list| list.split_whitespace().flat_map(str::parse).collect::<Vec<_>>()).collect()
+}
+
+/// The children of every process, for a kernel that was built without those lists.
+fn all_children() -> HashMap<u32, Vec<u32>> {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
     for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
         let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
@@ -33,13 +40,30 @@ pub fn descendants(spared: &[u32]) -> Vec<u32> {
             String::from_utf8_lossy(after_name).split(' ').nth(2).and_then(|pid| pid.parse().ok());
         children.entry(parent.unwrap_or(0)).or_default().push(pid);
     }
-    let (mut found, mut next) = (vec![std::process::id()], 0);
-    while let Some(parent) = found.get(next) {
-        let below = children.remove(parent).unwrap_or_default();
-        found.extend(below.into_iter().filter(|pid| !spared.contains(pid)));
+    children
+}
+
+/// The processes beneath `root`, parents first, except those in `spared` and beneath them.
+fn walk(root: u32, spared: &[u32], mut children: impl FnMut(u32) -> Vec<u32>) -> Vec<u32> {
+    let (mut found, mut next) = (vec![root], 0);
+    while let Some(&parent) = found.get(next) {
+        found.extend(children(parent).into_iter().filter(|pid| !spared.contains(pid)));
         next += 1;
     }
     found.split_off(1)
+}
+
+/// Every process beneath `root`, except those in `spared` and beneath them.
+pub fn descendants(root: u32, spared: &[u32]) -> Vec<u32> {
+    if std::fs::exists("/proc/thread-self/children").is_ok_and(|listed| listed) {
+        // The lists cost nothing for the node's other processes, but can miss some while others end.
+        let (first, second) = (walk(root, spared, children), walk(root, spared, children));
+        if first == second {
+            return first;
+        }
+    }
+    let mut all = all_children();
+    walk(root, spared, |parent| all.remove(&parent).unwrap_or_default())
 }
 
 pub enum Reaped {
@@ -79,4 +103,26 @@ pub fn await_exit(pid: u32) {
 /// An exit status as a shell gives it.
 pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn both_ways_of_finding_descendants_agree() {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "exec 3<&0; (cat <&3 & echo; wait) & cat <&3 & echo; wait"]);
+        let mut shell = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        shell.stdout.take().unwrap().read_exact(&mut [0; 2]).unwrap();
+        let all = all_children();
+        let scanned = walk(shell.id(), &[], |pid| all.get(&pid).cloned().unwrap_or_default());
+        let mut found = [scanned, descendants(shell.id(), &[])];
+        found.iter_mut().for_each(|pids| pids.sort_unstable());
+        assert_eq!((found[0].len(), &found[0]), (3, &found[1]));
+        shell.wait().unwrap();
+    }
 }

@@ -116,13 +116,10 @@ fn start(
 
 /// The files that processes beneath `parent` have mapped.
 pub fn mapped_beneath(parent: u32) -> Vec<PathBuf> {
-    let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
-    let (children, mut files) =
-        (read(format!("/proc/{parent}/task/{parent}/children")), Vec::new());
-    for child in children.split_whitespace().filter_map(|child| child.parse().ok()) {
-        let maps = read(format!("/proc/{child}/maps"));
+    let mut files = Vec::new();
+    for pid in crate::os::descendants(parent, &[]) {
+        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
         files.extend(maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..]))));
-        files.extend(mapped_beneath(child));
     }
     files
 }
