@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -11,7 +10,7 @@ use elf::ElfStream;
 use elf::abi::{DT_NEEDED, SHT_DYNAMIC};
 use elf::endian::AnyEndian;
 
-use crate::StepSpec;
+use crate::{StepSpec, os};
 
 /// What Cray MPICH's library is called after `libmpi_` or, before release 8, `libmpich_`.
 const CRAY_COMPILERS: [&str; 7] = ["cray", "gnu", "intel", "nvidia", "amd", "aocc", "gtl"];
@@ -89,14 +88,9 @@ impl StepSpec {
     /// The executable file that `word` would name as a command, as far as can be seen from here.
     fn find(&self, word: &OsStr) -> Option<PathBuf> {
         let path = self.overrides.get("PATH").or(self.environment.get("PATH"));
-        let search = path.filter(|_| !word.as_bytes().contains(&b'/')).unwrap_or_default();
-        let is_program = |path: &PathBuf| {
-            path.metadata()
-                .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-        };
-        std::env::split_paths(search)
-            .map(|directory| self.directory.join(directory).join(word))
-            .find(is_program)
+        os::places_of(word, path)
+            .map(|file| self.directory.join(file))
+            .find(|file| os::is_runnable(file))
     }
 }
 

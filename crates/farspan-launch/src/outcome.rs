@@ -63,6 +63,10 @@ impl Outcome {
         Self::new(Cause::Cancelled, 128 + signal as u8, message)
     }
 
+    pub(crate) fn abandoned() -> Self {
+        Self::cancelled(signal::SIGTERM, "stopped because the command that owned it has gone")
+    }
+
     pub(crate) fn stopped_from_outside(signal: i32) -> Self {
         let name = signal::name(signal);
         Self::cancelled(

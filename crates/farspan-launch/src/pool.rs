@@ -158,11 +158,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        let abandoned = Outcome::cancelled(
-            crate::signal::SIGTERM,
-            "stopped because the command that owned it has gone",
-        );
-        self.client.send(Order::Finish(abandoned));
+        self.client.send(Order::Finish(Outcome::abandoned()));
         // Output that is still coming must be taken, or its steps could not end.
         while let Ok(notice) = self.client.receive(None) {
             if let Some(Notice::Output(_, _, Some(receipt))) = notice {

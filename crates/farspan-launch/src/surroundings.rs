@@ -105,14 +105,8 @@ impl Surroundings for Here {
     }
 
     fn find(&self, program: &str) -> Option<PathBuf> {
-        let runnable = |path: &PathBuf| {
-            rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok() && path.is_file()
-        };
-        if program.contains('/') {
-            return Some(program.into()).filter(runnable);
-        }
-        let path = self.environment.get("PATH").unwrap_or("/usr/bin:/bin".as_ref());
-        std::env::split_paths(path).map(|directory| directory.join(program)).find(runnable)
+        os::places_of(program.as_ref(), self.environment.get("PATH"))
+            .find(|file| os::is_runnable(file))
     }
 
     fn ask(&self, command: &Command) -> Result<Reply, Error> {

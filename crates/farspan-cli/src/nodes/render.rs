@@ -195,13 +195,8 @@ pub fn table(header: &[&str], words: usize, rows: impl IntoIterator<Item = Vec<S
 }
 
 pub fn wrap(text: &str, margin: &str) -> String {
-    let mut lines = vec![margin.to_owned()];
-    for word in text.split(' ') {
-        match lines.last_mut() {
-            Some(line) if line.len() == margin.len() => line.push_str(word),
-            Some(line) if line.len() + word.len() < WIDTH => line.extend([" ", word]),
-            _ => lines.push(format!("{margin}{word}")),
-        }
-    }
-    lines.join("\n") + "\n"
+    let options = textwrap::Options::new(WIDTH).initial_indent(margin).subsequent_indent(margin);
+    // Host lists and flags are copied from here, so no word is split.
+    let whole = options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::fill(text, whole) + "\n"
 }

@@ -127,7 +127,9 @@ impl Agent {
                 if !self.node.link.is_backed_up() {
                     self.node.link.send(&FromAgent::Heartbeat);
                 }
-                self.node.link.trim();
+                if self.node.link.trim() {
+                    os::release_freed_memory();
+                }
                 self.node.memory.sample();
             }
         }

@@ -92,16 +92,11 @@ fn find(program: &OsStr, path: Option<&OsStr>) -> Result<PathBuf> {
     if program.as_bytes().contains(&b'/') {
         return Ok(program.into());
     }
-    let directories =
-        std::env::split_paths(path.unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref()));
-    let mut files = directories
-        .map(|directory| directory.join(program))
-        .filter(|file| file.is_file())
-        .peekable();
-    let first = files.peek().cloned();
-    files
-        .find(|file| rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok())
-        .or(first)
+    let places = || os::places_of(program, path);
+    // One that cannot be run is better named than said to be missing.
+    places()
+        .find(|file| os::is_runnable(file))
+        .or_else(|| places().find(|file| file.is_file()))
         .ok_or_else(|| {
             let name = program.display();
             let advice = match Path::new(program).is_file() {

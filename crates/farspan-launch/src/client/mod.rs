@@ -3,6 +3,7 @@
 mod attach;
 mod console;
 mod each;
+mod sink;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};

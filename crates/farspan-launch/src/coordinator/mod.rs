@@ -237,10 +237,7 @@ impl Coordinator {
             }
         }
         if self.owner == Some(client) {
-            self.finish(Outcome::cancelled(
-                SIGTERM,
-                "stopped because the command that owned it has gone",
-            ));
+            self.finish(Outcome::abandoned());
         }
     }
 

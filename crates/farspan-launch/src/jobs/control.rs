@@ -124,9 +124,7 @@ impl Jobs {
         match (Client::reach(&subject.slot), &subject.submitted, subject.step) {
             (Some(client), ..) => {
                 client.send(Order::Signal(subject.step.map_or(Target::All, Target::Step), signal));
-                client.identify()
-                    .map(drop)
-                    .map_err(|outcome| Error::failure(outcome.message))
+                client.identify().map(drop).map_err(|outcome| Error::failure(outcome.message))
             }
             (None, Some(job), None) => {
                 let scheduler =

@@ -54,7 +54,13 @@ impl Shown {
         Self { attempt: attempt.number, reader, bytes: BTreeMap::new() }
     }
 
-    fn more(&mut self, subject: &Subject, attempt: &Attempt, label: bool, console: &mut Console) -> Result<()> {
+    fn more(
+        &mut self,
+        subject: &Subject,
+        attempt: &Attempt,
+        label: bool,
+        console: &mut Console,
+    ) -> Result<()> {
         self.reader.read(subject.step, span(subject, attempt).1, |step, chunk| {
             *self.bytes.entry(step).or_default() += chunk.bytes.len();
             let label = if label { format!("[{}] ", chunk.rank) } else { String::new() };
@@ -64,7 +70,12 @@ impl Shown {
     }
 
     /// Ends unfinished lines, and says which steps wrote more than was kept.
-    fn finish(&self, subject: &Subject, console: &mut Console, say: &mut dyn FnMut(&str)) -> Result<()> {
+    fn finish(
+        &self,
+        subject: &Subject,
+        console: &mut Console,
+        say: &mut dyn FnMut(&str),
+    ) -> Result<()> {
         for (&step, &bytes) in &self.bytes {
             console.end_step(step).map_err(failed)?;
             if (bytes >= ATTACHED_LOG || subject.step.is_some())
@@ -113,7 +124,8 @@ impl Jobs {
                         1
                     }));
             }
-            let attempt = Attempt::latest(&subject.slot, subject.step.map_or(Steps::None, Steps::One))?;
+            let attempt =
+                Attempt::latest(&subject.slot, subject.step.map_or(Steps::None, Steps::One))?;
             let file = attempt.as_ref().and_then(|attempt| attempt.opening.output.as_ref());
             match (&attempt, file.filter(|_| subject.step.is_none())) {
                 (_, Some(file)) => show_file(file, &mut position, console)?,

@@ -2,11 +2,12 @@
 //! coordinator or the scheduler only about what those do not say.
 
 mod control;
+mod inquiry;
 mod logs;
 mod status;
 
 use farspan_site::scheduler::{self, Ending};
-pub(crate) use status::VERDICT;
+pub(crate) use inquiry::VERDICT;
 pub use status::{State, Status};
 
 use crate::batch::Submitted;

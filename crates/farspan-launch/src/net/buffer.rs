@@ -49,10 +49,12 @@ impl Buffer {
         });
     }
 
-    /// Gives back the room that a burst took.
-    pub fn trim(&mut self) {
-        if self.is_empty() && self.bytes.len() > KEPT {
+    /// Gives back the room that a burst took, and says whether there was any.
+    pub fn trim(&mut self) -> bool {
+        let spare = self.is_empty() && self.bytes.len() > KEPT;
+        if spare {
             *self = Self::default();
         }
+        spare
     }
 }

@@ -152,11 +152,11 @@ impl Link {
         !self.wire_out.is_empty() || (unsealed && !self.is_shaking_hands())
     }
 
-    /// Gives back the memory that a burst took.
-    pub fn trim(&mut self) {
-        let Self { wire_in, plain_in, plain_out, wire_out, .. } = self;
-        [wire_in, plain_in, plain_out, wire_out].into_iter().for_each(Buffer::trim);
+    /// Gives back the memory that a burst took, and says whether there was any.
+    pub fn trim(&mut self) -> bool {
         self.appetite = 4096;
+        let Self { wire_in, plain_in, plain_out, wire_out, .. } = self;
+        [wire_in, plain_in, plain_out, wire_out].map(Buffer::trim).contains(&true)
     }
 
     /// Queues what the calling end says first.
@@ -368,7 +368,8 @@ mod tests {
         }
         for message in &messages {
             assert_eq!(&pump(&mut caller, &mut callee, Link::receive::<String>).unwrap(), message);
-            [&mut caller, &mut callee].into_iter().for_each(Link::trim);
+            caller.trim();
+            callee.trim();
         }
     }
 

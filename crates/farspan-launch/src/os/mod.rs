@@ -4,9 +4,11 @@ mod net;
 mod processes;
 mod spawn;
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use net::*;
@@ -63,6 +65,26 @@ pub fn keep_freed_memory() {
             libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
         });
     }
+}
+
+/// Hands the pages back after all, once a burst is over.
+pub fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this touches only free memory, under the allocator's own lock.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Where a shell would look for `program`, given the value of `PATH`.
+pub fn places_of<'a>(program: &'a OsStr, path: Option<&'a OsStr>) -> impl Iterator<Item = PathBuf> {
+    let path = path.unwrap_or("/usr/local/bin:/usr/bin:/bin".as_ref());
+    let path = if program.as_encoded_bytes().contains(&b'/') { "".as_ref() } else { path };
+    std::env::split_paths(path).map(move |directory| directory.join(program))
+}
+
+pub fn is_runnable(file: &Path) -> bool {
+    rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok() && file.is_file()
 }
 
 pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {

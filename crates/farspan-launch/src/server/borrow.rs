@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use farspan_site::scheduler::{Ending, JobState, SCHEDULER_OUTPUT};
 use farspan_site::{Command, Reply, Scheduler};
 
-use super::allocation::QueueWatch;
 use super::helper::Helper;
 use super::hub::Input;
+use super::queue_watch::QueueWatch;
 use super::{Server, TICKET_FILE};
 use crate::loan::{self, Answer};
 use crate::net::{Link, Ticket};

@@ -1,29 +1,23 @@
-//! Starts one agent on each node, and checks where they landed before anything else runs.
+//! A pool's agents: the commands that start them, and which node each turned out to be on.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use farspan_plan::{Allocation, counted, hostlist, time};
+use farspan_plan::{Allocation, counted, hostlist};
 use farspan_site::starter::{Agents, Delivery, Identity, Start, TICKET_VARIABLE, identity_value};
 use farspan_site::{Command, Starter};
 
+use super::TICKET_FILE;
 use super::helper::Helper;
-use super::hub::{Hub, Input, PeerId};
-use super::{Server, TICKET_FILE};
+use super::hub::{Hub, PeerId};
 use crate::agent::AgentOptions;
 use crate::net::{Link, Ticket};
 use crate::protocol::Hello;
 use crate::record::Slot;
 use crate::{Context, Environment, Error, PoolOptions, Result, StepId, os};
-
-/// How many per-host starters may be connecting at once. sshd and jump hosts drop more.
-const AT_ONCE: usize = 32;
-/// Open files for the record and the scheduler's commands, and as many again for clients.
-const SPARE_FILES: u64 = 32;
 
 /// The command that runs an agent under `starter`.
 pub(crate) fn agent_argv(
@@ -85,9 +79,9 @@ pub(crate) fn agents<'a>(
 pub struct Started {
     pub helper: Helper,
     /// The node, if it is for one alone.
-    node: Option<usize>,
+    pub node: Option<usize>,
     /// Its streams, if they are the agent's connection.
-    link: Option<PeerId>,
+    pub link: Option<PeerId>,
 }
 
 /// The agents of a pool's nodes, and what started them.
@@ -103,7 +97,7 @@ pub struct Fleet {
     pub forwarded: Option<Arc<Environment>>,
     /// The node that each agent's own host name stands for.
     pub node_named: HashMap<String, usize>,
-    ticket: Option<Ticket>,
+    pub ticket: Option<Ticket>,
     paused: bool,
 }
 
@@ -194,7 +188,7 @@ impl Fleet {
         }
     }
 
-    fn missing(&self) -> String {
+    pub fn missing(&self) -> String {
         hostlist::compress(
             self.hosts
                 .iter()
@@ -206,7 +200,7 @@ impl Fleet {
 
     /// Matches agents to nodes by name. Where a scheduler's names are not the hosts' own, the
     /// agents that are left take the nodes that are left, in the starter's order.
-    fn seat(&mut self, mut arrivals: Vec<(PeerId, Hello)>) {
+    pub fn seat(&mut self, mut arrivals: Vec<(PeerId, Hello)>) {
         let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
         let mut node_of: HashMap<String, usize> =
             self.hosts.iter().enumerate().map(|(node, host)| (short(host), node)).collect();
@@ -236,7 +230,7 @@ impl Fleet {
     }
 
     /// The fault that users otherwise find only from their timings.
-    fn check_spread(&mut self) -> Result<()> {
+    pub fn check_spread(&mut self) -> Result<()> {
         let names = self.agents.iter().flatten().map(|(_, hello)| hello.hostname.clone());
         self.node_named = names.zip(0..).collect();
         if self.node_named.len() == self.hosts.len() {
@@ -253,139 +247,5 @@ impl Fleet {
             counted(landed.len(), "host"),
             hostlist::compress(landed),
         )))
-    }
-}
-
-impl Server {
-    /// Starts the agents and waits until all have reported.
-    pub(super) fn start_agents(&mut self) -> Result<()> {
-        let fleet = &mut self.fleet;
-        fleet.agents = vec![None; fleet.hosts.len()];
-        let count = fleet.hosts.len();
-        let mut starts = starts(
-            &self.options,
-            fleet.starter.as_deref(),
-            &fleet.allocation,
-            &fleet.hosts,
-            &self.slot,
-        )?
-        .into_iter()
-        .peekable();
-        // Each agent has a connection, and each run of the starter a pipe.
-        let others = starts.len() as u64 + SPARE_FILES;
-        let needed = count as u64 + others + SPARE_FILES;
-        os::allow_open_files(needed).map_err(|limit| {
-            Error::failure(format!(
-                "a job of {} needs {needed} open files on {}, and the limit is {limit}; raise `ulimit -Hn`",
-                counted(count, "node"),
-                farspan_host::hostname()
-            ))
-        })?;
-        fleet.forwarded =
-            starts.peek().and_then(|start| fleet.forwarded_by(&self.options, &start.command));
-        let delivery = fleet.starter.as_ref().map(|starter| starter.delivery());
-        // A batch job must be reachable from the login node, whatever its starter.
-        if self.options.batch.is_some()
-            || matches!(delivery, Some(Delivery::Variable | Delivery::File))
-        {
-            let ticket = self.hub.listen(&self.options.settings.ports, others)?;
-            let written = self.slot.put(TICKET_FILE, ticket.encode().as_bytes());
-            written.or_else(
-                |error| if delivery == Some(Delivery::File) { Err(error) } else { Ok(()) },
-            )?;
-            fleet.ticket = Some(ticket);
-        }
-
-        let node_of: HashMap<String, usize> = fleet.hosts.iter().cloned().zip(0..).collect();
-        let timeout = self.options.settings.start_timeout;
-        let (mut arrivals, mut deadline) = (Vec::new(), Instant::now() + timeout);
-        let mut arrived = HashSet::new();
-        while arrivals.len() < count {
-            while self.fleet.runs.len() < arrivals.len() + AT_ONCE
-                && let Some(Start { command, host }) = starts.next()
-            {
-                let (helper, link) = self.fleet.run(&mut self.hub, &self.options, &command)?;
-                self.fleet.runs.push(Started {
-                    helper,
-                    node: host.map(|host| node_of[&host]),
-                    link,
-                });
-                deadline = Instant::now() + timeout;
-            }
-            let inputs =
-                self.wait_starting(deadline.min(Instant::now() + Duration::from_millis(250)))?;
-            let spoke: Vec<PeerId> = inputs.iter().map(|(peer, _)| *peer).collect();
-            for (peer, input) in inputs {
-                match input {
-                    Input::Hello(hello) if hello.guest_of.is_none() => {
-                        arrived.insert(peer);
-                        arrivals.push((peer, *hello));
-                    }
-                    Input::Unusable(why) => return Err(self.failed_start(arrivals, None, &why)),
-                    Input::Closed(why) if arrived.contains(&peer) => {
-                        arrivals.retain(|(arrived, _)| *arrived != peer);
-                        return Err(self.failed_start(arrivals, None, &why));
-                    }
-                    _ => {}
-                }
-            }
-            let suspects: Vec<usize> = match spoke.is_empty() {
-                true => (0..self.fleet.runs.len()).collect(),
-                false => spoke.iter().filter_map(|&voice| self.fleet.run_with(voice)).collect(),
-            };
-            let ended = |index: usize| Some((index, self.fleet.runs[index].helper.poll()?));
-            if let Some((index, status)) = suspects.into_iter().find_map(ended) {
-                let why =
-                    format!("{} ended with status {status}", self.fleet.runs[index].helper.name);
-                return Err(self.failed_start(arrivals, Some(index), &why));
-            }
-            if arrivals.len() < count && Instant::now() >= deadline {
-                let why = format!(
-                    "nothing was heard in {} (the `start_timeout` setting)",
-                    time::show(timeout)
-                );
-                return Err(self.failed_start(arrivals, None, &why));
-            }
-            if let Some(host) = self.unstartable() {
-                // What the task wrote travels apart from the news of its end, and may come later.
-                std::thread::sleep(Duration::from_millis(500));
-                self.fleet.runs[0].helper.poll();
-                let testimony = self.fleet.testimony(&self.fleet.runs[0].helper);
-                return Err(self.not_started(&host, &format!("it failed there{testimony}")));
-            }
-        }
-        self.fleet.seat(arrivals);
-        self.fleet.check_spread()
-    }
-
-    /// A starter that outlives its failed tasks only says so.
-    fn unstartable(&self) -> Option<String> {
-        let starter = self.fleet.starter.as_ref()?;
-        starter
-            .failed_host(&self.fleet.runs.first().filter(|run| run.node.is_none())?.helper.said())
-    }
-
-    fn failed_start(
-        &mut self,
-        arrivals: Vec<(PeerId, Hello)>,
-        run: Option<usize>,
-        why: &str,
-    ) -> Error {
-        let fleet = &mut self.fleet;
-        fleet.seat(arrivals);
-        let unanswered = |run: &Started| run.node.is_none_or(|node| fleet.agents[node].is_none());
-        let index = run.or_else(|| fleet.runs.iter().position(unanswered)).unwrap_or(0);
-        fleet.runs[index].helper.poll();
-        let hosts = fleet.runs[index]
-            .node
-            .filter(|_| run.is_some())
-            .map_or_else(|| fleet.missing(), |node| fleet.hosts[node].clone());
-        let testimony = fleet.testimony(&fleet.runs[index].helper);
-        self.not_started(&hosts, &format!("{why}{testimony}"))
-    }
-
-    fn not_started(&self, hosts: &str, why: &str) -> Error {
-        let program = self.options.executable.display();
-        Error::failure(format!("the agent, {program}, did not start on {hosts}: {why}"))
     }
 }

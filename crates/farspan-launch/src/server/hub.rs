@@ -311,9 +311,9 @@ impl Hub {
     fn beat(&mut self, inputs: &mut Vec<(PeerId, Input)>) {
         let now = Instant::now();
         self.next_beat = now + HEARTBEAT;
-        let (mut gone, unanswered) = (Vec::new(), Unanswered::default());
+        let (mut gone, unanswered, mut trimmed) = (Vec::new(), Unanswered::default(), false);
         for (&id, peer) in &mut self.peers {
-            peer.link.trim();
+            trimmed |= peer.link.trim();
             match peer.role {
                 Role::Stranger(Some(deadline)) if deadline < now => gone.push(id),
                 _ if peer.pulse.as_ref().is_some_and(|pulse| pulse.is_cut(&unanswered)) => {
@@ -325,6 +325,9 @@ impl Hub {
                 }
                 _ => {}
             }
+        }
+        if trimmed {
+            os::release_freed_memory();
         }
         for id in gone {
             inputs.push((

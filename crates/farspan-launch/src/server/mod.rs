@@ -6,6 +6,8 @@ pub(crate) mod fleet;
 mod guests;
 mod helper;
 mod hub;
+mod muster;
+mod queue_watch;
 mod serve;
 
 use std::os::unix::net::UnixStream;
