@@ -34,7 +34,7 @@ impl<'a> Table<'a> {
         let mut end = 0;
         for (header_line, line) in (1..=HEADER_WITHIN).zip(source.text.split_inclusive('\n')) {
             end += line.len();
-            for delimiter in DELIMITERS {
+            for delimiter in DELIMITERS.into_iter().filter(|&delimiter| line.contains(delimiter)) {
                 let mut record = StringRecord::new();
                 if read(&mut reader(line, delimiter), &mut record, delimiter).is_err() {
                     continue;
