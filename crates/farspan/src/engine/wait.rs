@@ -18,8 +18,6 @@ const SPIN: Duration = Duration::from_micros(40);
 const PATIENCE: Duration = Duration::from_millis(1);
 const MOST_PATIENCE: Duration = Duration::from_millis(16);
 const BRIEF_SLEEP: Duration = Duration::from_micros(200);
-/// A poll that took this long was moving data, though RMA raises no event at its target.
-pub(super) const BUSY_POLL: Duration = Duration::from_micros(40);
 /// A yield that took this long let another thread run.
 const SHARED_YIELD: Duration = Duration::from_micros(2);
 /// A yield that took this long gave a whole time slice away. A sleeper would have been woken sooner.
@@ -171,7 +169,7 @@ impl Guard<'_> {
             });
             if !done {
                 let before = std::mem::replace(&mut now, Instant::now());
-                active |= now - before > BUSY_POLL && engine.network.is_some();
+                active |= engine.moved_data(polls, now - before, active);
             }
             if done || now - pace.began > limit {
                 HABITS.set(pace.habits);
@@ -206,6 +204,10 @@ impl Guard<'_> {
                 now = pace.give_way();
             }
             engine = shared.lock_politely();
+            if engine.network.is_some() {
+                // Time spent waiting for the lock must not pass for moving data.
+                now = Instant::now();
+            }
         }
     }
 

@@ -7,7 +7,6 @@
 use std::num::Wrapping;
 use std::time::{Duration, Instant};
 
-use super::wait::BUSY_POLL;
 use super::{Engine, Shared};
 use crate::job;
 use crate::os::{self, Alarm, Source};
@@ -23,6 +22,9 @@ const TURNS: Duration = Duration::from_millis(8);
 const BLIND_TICK: Duration = Duration::from_millis(5);
 const IDLE_TICK: Duration = Duration::from_millis(200);
 
+/// Polls that took this much longer than idle ones would have were moving data.
+const BUSY_POLL: Duration = Duration::from_micros(40);
+
 pub(crate) struct Watchdog {
     alarm: &'static Alarm,
     /// Whether locales take turns on this one's CPUs.
@@ -32,6 +34,8 @@ pub(crate) struct Watchdog {
     delay: Duration,
     /// The present gap between polls while armed. It grows while nothing happens.
     tick: Duration,
+    /// The least that a poll of the network has taken.
+    idle_poll: Duration,
     short_waits: Wrapping<u8>,
     armed: bool,
     listening: bool,
@@ -46,6 +50,7 @@ impl Watchdog {
             due: None,
             delay: SHORTEST,
             tick: SHORTEST,
+            idle_poll: LONGEST,
             short_waits: Wrapping(0),
             armed: true,
             listening: false,
@@ -93,6 +98,19 @@ impl Engine {
         {
             job::fatal(format_args!("cannot wait on the network: {error}"));
         }
+    }
+
+    /// Whether polls that took this long were serving RMA, which raises no event at its target.
+    pub(super) fn moved_data(&mut self, polls: u32, taken: Duration, active: bool) -> bool {
+        if self.network.is_none() {
+            return false;
+        }
+        let idle = &mut self.watchdog.idle_poll;
+        // An active poll may have left the network alone.
+        if !active {
+            *idle = (taken / polls).min(*idle);
+        }
+        taken > *idle * 4 * polls + BUSY_POLL
     }
 
     /// Says that this thread is polling.
@@ -181,7 +199,7 @@ impl Shared {
                 return !engine.watchdog.stopped;
             }
             let active = engine.poll();
-            let moved_data = engine.network.is_some() && now.elapsed() > BUSY_POLL;
+            let moved_data = engine.moved_data(1, now.elapsed(), active);
             if active || moved_data {
                 engine.watchdog.tick = SHORTEST;
             }
