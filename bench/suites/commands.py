@@ -10,12 +10,12 @@ import json
 import os
 import re
 import shlex
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import ROOT, Bench, Command, isolated
+from harness import Bench, Command, isolated
+from package import interpreter
 from slurm import allocation, medians, quoted
 
 # How many times better than linear growth each must be, which leaves room for noise.
@@ -172,15 +172,8 @@ def planning(bench: Bench) -> None:
 
 
 def python(bench: Bench) -> None:
-    """The package, put together from the release build. Starting Python is included."""
-    bench.build("--package", "farspan-python")
-    package = bench.scratch / "python/farspan"
-    if not package.exists():
-        package.mkdir(parents=True)
-        for source in (ROOT / "crates/farspan-python/python/farspan").glob("*.py"):
-            (package / source.name).symlink_to(source)
-        (package / "_native.so").symlink_to(bench.release / "libfarspan_python.so")
-        (package.parent / "bin").symlink_to(bench.release)
+    """Each call, in a program of its own."""
+    words = interpreter(bench)
     for size in (1, 10):
         with_steps(bench, 10_000 * size)
         with_output(bench, 10 * size)
@@ -189,9 +182,7 @@ def python(bench: Bench) -> None:
 
         def command(count: int, code: str = code) -> str:
             program = "from farspan import Pool, attach\n" + code.replace("N", str(count))
-            return shlex.join(
-                ["env", f"PYTHONPATH={package.parent}", sys.executable, "-c", program]
-            )
+            return shlex.join([*words, "-c", program])
 
         grows(bench, name, usual, unit, command)
 
@@ -203,16 +194,16 @@ def batch(bench: Bench) -> None:
         inside: Command = [*job, "env", "-C", bench.scratch]
         pairs = [
             ("submit", "true", ""),
-            ("submit --array", "--array=1-1000 true", "--array=1-1000"),
+            ("submit an array of 300", "--array=1-300 true", "--array=1-300"),
         ]
         for name, ours, theirs in pairs:
             commands = [f"{farspan} submit {ours}", f"sbatch {theirs} --wrap true"]
             script = '"$@" && scancel --state=pending --me'
             times = medians(bench, [*inside, "sh", "-c", script, "-"], commands, 5)
             bench.row(name, times[0], "sbatch", times[1], "ms")
-        script = f'{farspan} submit --array=1-1000 true >id && "$@" && scancel --state=pending --me'
+        script = f'{farspan} submit --array=1-300 true >id && "$@" && scancel --state=pending --me'
         commands = [f"sh -c '{farspan} status $(cat id)'", "sh -c 'squeue -r -j $(cat id)'"]
         commands += [f"{farspan} env", "scontrol show job"]
         times = medians(bench, [*inside, "sh", "-c", script, "-"], commands, 5)
-        bench.row("status of an array of 1,000", times[0], "squeue", times[1], "ms")
+        bench.row("status of an array of 300", times[0], "squeue", times[1], "ms")
         bench.row("env", times[2], "scontrol show job", times[3], "ms")

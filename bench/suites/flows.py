@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import PEERS_DIR, ROOT, Bench, Command, isolated
+from harness import PEERS_DIR, Bench, Command, isolated
+from package import interpreter
 
 MEMBERS = 1000
 
@@ -60,7 +61,7 @@ print(time.perf_counter() - start)
 
 
 def run(bench: Bench) -> None:
-    """Installs the peers, and Farspan's package, with pip."""
+    """Installs the peers with pip."""
     for name, package, script, count, target in [
         ("SmartSim", "smartsim", SMARTSIM, 100, 10),
         ("PSI/J", "psij-python", PSIJ, MEMBERS, 2),
@@ -70,10 +71,10 @@ def run(bench: Bench) -> None:
             ours = MEMBERS / command_line(bench, MEMBERS)
             bench.row(f"1,000 members ({count} for the peer)", ours, name, theirs, "1/s", target)
     if bench.wants("python"):
-        interpreter = with_package(bench)
+        python = interpreter(bench)
         pairs = [
             (
-                timed(bench, [interpreter, "-c", PYTHON, str(MEMBERS)])[0],
+                timed(bench, [*python, "-c", PYTHON, str(MEMBERS)])[0],
                 command_line(bench, MEMBERS),
             )
             for _ in range(7)
@@ -120,12 +121,3 @@ def peer(bench: Bench, package: str, script: str, count: int) -> float:
     python = environment(bench, package)
     bench.output([python, "-m", "pip", "install", "--quiet", package])
     return float(timed(bench, isolated([python, "-c", script, str(count)]))[1].split()[-1])
-
-
-def with_package(bench: Bench) -> Path:
-    """An interpreter that has Farspan's package, installed as a user would."""
-    python = environment(bench, "farspan")
-    if bench.builds:
-        install: Command = [python, "-m", "pip", "install", "--quiet", "--force-reinstall", ROOT]
-        bench.output(install, timeout=3600)
-    return python

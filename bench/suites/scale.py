@@ -55,15 +55,18 @@ def probe(bench: Bench, nodes: int, commands: list[str], runs: int) -> list[floa
 def simulated(bench: Bench) -> None:
     """Each size beside the one before, times how much larger it is."""
     farspan, lines = quoted(bench.farspan), bench.scratch / "lines"
-    lines.write_text("true\n" * 1000)
+    lines.write_text("true\n" * 200)
     commands = [f"{farspan} run echo", f"{farspan} run --each {quoted(lines)}"]
     names = [
         "start of the agents",
         "a step on all",
-        "1,000 steps of one rank",
+        "200 steps of one rank",
         "coordinator memory",
     ]
-    figures = {nodes: probe(bench, nodes, commands, 3) for nodes in (500, 2000, 10_000)}
+    figures = {
+        nodes: probe(bench, nodes, commands, 3 if nodes < 10_000 else 1)
+        for nodes in (500, 2000, 10_000)
+    }
     for few, many in [(500, 2000), (2000, 10_000)]:
         times = many // few
         for name, unit, small, large in zip(

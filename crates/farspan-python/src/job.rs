@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use farspan_launch::jobs::{Jobs, Status, Subject};
+use farspan_launch::jobs::{Jobs, State, Status, Subject};
 use farspan_launch::{Console, Context, Result, Settings};
 use pyo3::prelude::*;
+use serde::Serialize;
 
 use crate::convert::raise;
 
@@ -14,8 +15,28 @@ pub struct Job {
     subject: Subject,
 }
 
+/// What `JobStatus` shows. The rest would take Python longer to parse than the record takes to read.
+#[derive(Serialize)]
+struct Brief {
+    id: String,
+    name: Option<String>,
+    state: State,
+    exit_status: Option<u8>,
+    detail: String,
+    hosts: String,
+    steps: Vec<Brief>,
+}
+
+impl From<Status> for Brief {
+    fn from(Status { id, name, state, exit_status, detail, hosts, steps, .. }: Status) -> Self {
+        let steps = steps.into_iter().map(Self::from).collect();
+        Self { id, name, state, exit_status, detail, hosts, steps }
+    }
+}
+
 fn json(status: Result<Status>) -> PyResult<String> {
-    status.and_then(|status| serde_json::to_string(&status).cannot(|| "write JSON")).map_err(raise)
+    let write = |status| serde_json::to_string(&Brief::from(status)).cannot(|| "write JSON");
+    status.and_then(write).map_err(raise)
 }
 
 #[pymethods]
@@ -29,7 +50,7 @@ impl Job {
         py.detach(find).map_err(raise)
     }
 
-    /// What `farspan status --json` gives.
+    /// Part of what `farspan status --json` gives.
     fn status(&self, py: Python, with_steps: bool) -> PyResult<String> {
         py.detach(|| json(self.jobs.status(&self.subject, with_steps)))
     }

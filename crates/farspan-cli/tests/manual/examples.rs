@@ -12,6 +12,7 @@ const PAGES: &[&str] = &[
     "docs/mpi.md",
     "docs/other-launchers.md",
     "docs/pools.md",
+    "docs/reports.md",
     "docs/running.md",
     "docs/schedulers.md",
     "docs/tutorial.md",
