@@ -35,14 +35,20 @@ impl<'a> Table<'a> {
         for (header_line, line) in (1..=HEADER_WITHIN).zip(source.text.split_inclusive('\n')) {
             end += line.len();
             for delimiter in DELIMITERS.into_iter().filter(|&delimiter| line.contains(delimiter)) {
+                let with = |columns| Self {
+                    source,
+                    body: &source.text[end..],
+                    header_line,
+                    delimiter,
+                    columns,
+                };
+                // A reader is slow to make, and most lines plainly lack the names.
                 let mut record = StringRecord::new();
-                if read(&mut reader(line, delimiter), &mut record, delimiter).is_err() {
-                    continue;
-                }
-                let columns = record.iter().map(simplify).collect();
-                let table =
-                    Self { source, body: &source.text[end..], header_line, delimiter, columns };
-                if is_header(&table) {
+                if is_header(&with(line.split(delimiter).map(simplify).collect()))
+                    && read(&mut reader(line, delimiter), &mut record, delimiter).is_ok()
+                    && let table = with(record.iter().map(simplify).collect())
+                    && is_header(&table)
+                {
                     return Some(table);
                 }
             }
