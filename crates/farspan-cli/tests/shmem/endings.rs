@@ -85,7 +85,11 @@ fn leaving_main_finalizes() {
 #[test]
 fn a_pe_that_leaves_early_does_not_hang_the_rest() {
     scenario("early-exit 3").finish().expect(3);
-    scenario("early-exit 0").finish().expect(1).says(&["mismatched collectives", "reached exit without shmem_finalize", "reached shmem_barrier_all"]);
+    scenario("early-exit 0").finish().expect(1).says(&[
+        "mismatched collectives",
+        "reached exit without shmem_finalize",
+        "reached shmem_barrier_all",
+    ]);
 }
 
 #[test]
