@@ -231,15 +231,16 @@ impl Agent {
         let Some(reusable) = step.serve(ready, alone, &mut self.node) else { return };
         let Some(step) = self.steps.remove(&id) else { return };
         if !reusable {
-            self.kill_strays();
+            // The PMIx host has yet to remove the step's files.
+            self.kill_strays(step.pmix_host());
         }
         let keeper = step.finish(&mut self.node);
         self.idle.extend((reusable && !(alone && self.single_step)).then_some(keeper));
     }
 
     /// Kills what a keeper has left behind by dying.
-    fn kill_strays(&self) {
-        let idle = self.idle.iter().map(|keeper| keeper.pid);
+    fn kill_strays(&self, spared: Option<u32>) {
+        let idle = self.idle.iter().map(|keeper| keeper.pid).chain(spared);
         let spared: Vec<u32> = self.steps.values().flat_map(Step::processes).chain(idle).collect();
         let mut killed = HashSet::new();
         loop {
@@ -268,6 +269,6 @@ impl Agent {
                 }
             }
         }
-        self.kill_strays();
+        self.kill_strays(None);
     }
 }

@@ -78,7 +78,11 @@ impl Step {
 
     /// The agent's children that work for the step.
     pub fn processes(&self) -> impl Iterator<Item = u32> {
-        [self.keeper.pid].into_iter().chain(self.wire_up.host())
+        [self.keeper.pid].into_iter().chain(self.pmix_host())
+    }
+
+    pub fn pmix_host(&self) -> Option<u32> {
+        self.wire_up.host()
     }
 
     pub fn open_files(&self) -> usize {
