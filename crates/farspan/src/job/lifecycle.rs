@@ -11,7 +11,7 @@ use super::bootstrap::{self, start_error};
 use super::{JOB, stats};
 use crate::engine::{Envelope, Rest, Topic};
 use crate::error::panic_message;
-use crate::{Error, Result, Team, call, job};
+use crate::{Error, Result, Team, call, job, os};
 
 /// How long the other locales have to notice a failure and stop.
 const GRACE: Duration = Duration::from_secs(10);
@@ -50,18 +50,22 @@ pub(crate) fn init() -> Result<()> {
         .map(|step| (job.here + step) % locales)
         .find(|&other| job.shares_memory_with(other));
     let neighbour = neighbour.expect("a locale shares memory with itself");
-    let unreachable = |error| {
+    let (process, ended) =
+        (job.members[neighbour].process, "its process ended before the program did");
+    // Watching comes first, so that an end at any moment is noticed by the one or the other.
+    alarm.watch_process(process).map_err(start_error)?;
+    let opened = job.engine.lock().node.finished(neighbour);
+    let finished = opened.map_err(|error| {
+        if os::has_ended(process) {
+            job::lost(neighbour, &ended);
+        }
         let name = job.name(neighbour);
         start_error(format!(
             "cannot map the memory of {name}: {error}; FARSPAN_TRANSPORT=fabric does without"
         ))
-    };
-    let finished = job.engine.lock().node.finished(neighbour).map_err(unreachable)?;
-    alarm.watch_process(job.members[neighbour].process).map_err(start_error)?;
+    })?;
     let progress = move || {
-        let on_exit = || {
-            (!finished()).then(|| job::lost(neighbour, &"its process ended before the program did"))
-        };
+        let on_exit = || (!finished()).then(|| job::lost(neighbour, &ended));
         if catch_unwind(AssertUnwindSafe(|| job.engine.keep_progressing(|| _ = on_exit()))).is_err()
         {
             job::fatal("the progress thread panicked");

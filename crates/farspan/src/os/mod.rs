@@ -38,6 +38,11 @@ pub(crate) fn open_descriptor_of(process: u32, fd: i32) -> io::Result<File> {
         .open(format!("/proc/{process}/fd/{fd}"))
 }
 
+/// Whether a process of the same [`sharing_domain`] is gone, or so nearly that its memory is.
+pub(crate) fn has_ended(process: u32) -> bool {
+    !fs::read(format!("/proc/{process}/cmdline")).is_ok_and(|arguments| !arguments.is_empty())
+}
+
 /// The number of CPUs that this thread may run on.
 pub(crate) fn cpus() -> usize {
     rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize)

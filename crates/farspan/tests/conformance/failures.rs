@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use farspan::{AtomicArray, Block, DistArray, Error, Grid, Mesh, Result, SharedArray, Team, Test};
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 use crate::{fails_saying, from_first, job, jobs, says};
 
 const SITES: [&str; 2] = ["failures.rs:14:", "failures.rs:15:"];
@@ -127,6 +129,27 @@ fn a_test_fails_when_any_locale_does() {
     Test::new(2)
         .time_limit(Duration::from_millis(200))
         .check(forever, |report| says(&report.failure.unwrap(), &["longer than"]));
+}
+
+#[test]
+fn a_locale_that_ends_while_its_neighbour_is_still_starting_is_the_one_blamed() {
+    let main = || {
+        if std::env::var("PMI_RANK").is_ok_and(|rank| rank == "0") {
+            // On one CPU with the lowest priority, this locale comes out of start-up last.
+            rustix::process::nice(19).unwrap();
+        }
+        let (allowed, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+        one.set((0..).find(|&cpu| allowed.is_set(cpu)).unwrap());
+        sched_setaffinity(None, &one).unwrap();
+        farspan::run_spmd(
+            |team| if team.rank() == 1 { std::process::exit(3) } else { team.barrier() },
+        )
+    };
+    for _ in 0..10 {
+        Test::new(2).check(main, |report| {
+            assert!(!report.output.contains("cannot map"), "{}", report.output)
+        });
+    }
 }
 
 #[test]
