@@ -8,7 +8,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{fails_saying, from_first, job, jobs, says};
 
-const SITES: [&str; 2] = ["failures.rs:14:", "failures.rs:15:"];
+const SITES: [&str; 2] = ["failures.rs:16:", "failures.rs:17:"];
 
 fn mistake(team: &Team, which: usize) -> Result<()> {
     let odd = team.rank() == 2;
