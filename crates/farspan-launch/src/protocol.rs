@@ -1,6 +1,7 @@
 //! What coordinator, agents and clients say to each other. Both ends are always the same version.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,6 +47,8 @@ pub(crate) struct Welcome {
     pub id: String,
     pub host: String,
     pub address: String,
+    /// The ports on which it may pass barriers on.
+    pub ports: Option<RangeInclusive<u16>>,
     pub scheduler: Option<String>,
     /// The environment that the starter was run with, if it forwards that.
     pub starter_environment: Option<Arc<Environment>>,
@@ -105,10 +108,22 @@ pub(crate) enum ToAgent {
     Input(StepId, #[serde(with = "serde_bytes")] Vec<u8>),
     /// So much output has been written where it belongs.
     Consumed(StepId, u32),
-    /// Every part's bytes for a barrier, joined.
-    Release(StepId, #[serde(with = "serde_bytes")] Vec<u8>),
+    Barrier(StepId, Relay),
     Client(u64, Box<Notice>),
     Heartbeat,
+}
+
+/// How an agent gets every part's bytes for a barrier, joined.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Relay {
+    /// These are they.
+    Release(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The same, and it is to pass them on: `Holds`.
+    Seed(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The agent that this ticket admits to has them: `Holds` or `Unreached`.
+    Fetch(String),
+    /// Nobody else needs them.
+    Forget,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -133,6 +148,10 @@ pub(crate) enum Report {
     InputTaken,
     Joined,
     Fence(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// It has all of a large barrier, and gives it to whoever has this ticket.
+    Holds(Option<String>),
+    /// Why it could not fetch a barrier.
+    Unreached(String),
     /// A rank has ended the step without exiting.
     Aborted {
         rank: u32,

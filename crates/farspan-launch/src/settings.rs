@@ -22,7 +22,7 @@ pub struct Settings {
     pub starter: Option<String>,
     /// Flags for the starter.
     pub starter_args: Vec<String>,
-    /// The ports that a coordinator may listen on; 0 is any.
+    /// The ports that a coordinator or an agent may listen on; 0 is any.
     pub ports: RangeInclusive<u16>,
     /// How long agents have to report.
     pub start_timeout: Duration,
@@ -100,7 +100,7 @@ pub const SETTINGS: &[Setting] = &[
               apply: Apply::Text(|all, text| set(&mut all.starter, name(text))) },
     Setting { name: "starter_args", help: "List of flags for the starter",
               apply: Apply::List(|all| &mut all.starter_args) },
-    Setting { name: "ports", help: "Ports on which agents may call the coordinator, such as \"60000-60100\" (default: any)",
+    Setting { name: "ports", help: "Ports on which agents may call the coordinator and each other, such as \"60000-60100\" (default: any)",
               apply: Apply::Text(|all, text| set(&mut all.ports, ports(text))) },
     Setting { name: "start_timeout", help: "How long agents have to report (default: 60s)",
               apply: Apply::Text(|all, text| set(&mut all.start_timeout, timeout(text))) },

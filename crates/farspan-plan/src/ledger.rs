@@ -1,28 +1,39 @@
 //! Keeps account of which CPUs, GPUs and memory of a set of nodes are in use.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use crate::place::Placer;
+use crate::index::{Index, Spare};
+use crate::place::{Eligible, Placer};
 use crate::{Node, Plan, Shape, Sharing, Unfit};
 
 /// Nodes, and what is free on each.
 #[derive(Debug, Clone)]
 pub struct Ledger {
-    all: Vec<Node>,
-    free: Vec<Node>,
-    lost: Vec<bool>,
+    all: Stock,
+    free: Stock,
+    named: HashMap<String, usize>,
+    lost: HashSet<usize>,
     tasks: Option<u32>,
+}
+
+/// Nodes, with an index of those that are not lost.
+#[derive(Debug, Clone)]
+struct Stock {
+    nodes: Vec<Node>,
+    index: Index,
 }
 
 impl Ledger {
     /// Empty nodes. `tasks` is the number of ranks for a shape that gives no count.
     pub fn new(nodes: Vec<Node>, tasks: Option<u32>) -> Self {
-        Self { lost: vec![false; nodes.len()], free: nodes.clone(), all: nodes, tasks }
+        let named = nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
+        let all = Stock { index: Index::new(&nodes), nodes };
+        Self { free: all.clone(), all, named, lost: HashSet::new(), tasks }
     }
 
     /// The nodes, as they are when empty.
     pub fn nodes(&self) -> &[Node] {
-        &self.all
+        &self.all.nodes
     }
 
     /// Where `shape` would go if nothing else ran. An error means that waiting cannot help.
@@ -34,10 +45,8 @@ impl Ledger {
         sharing: Sharing,
         hosts: &[String],
     ) -> Result<Plan, Unfit> {
-        let named = self.all.iter().filter(|_| !hosts.is_empty());
-        let ours: HashSet<&String> = named.map(|node| &node.name).collect();
-        if let Some(stranger) = hosts.iter().find(|host| !ours.contains(host)) {
-            let ours = crate::hostlist::compress(self.all.iter().map(|node| &node.name));
+        if let Some(stranger) = hosts.iter().find(|&host| !self.named.contains_key(host)) {
+            let ours = crate::hostlist::compress(self.nodes().iter().map(|node| &node.name));
             return Err(Unfit(format!("{stranger} is not among the job's nodes, {ours}")));
         }
         self.place(shape, sharing, hosts, &self.all)
@@ -49,32 +58,42 @@ impl Ledger {
             return self.when_empty(shape, sharing, hosts).ok();
         }
         let plan = self.place(shape, sharing, hosts, &self.free).ok()?;
-        for node in &plan.nodes {
-            let free = &mut self.free[node.index];
-            free.cpus.retain(|cpu| node.share.cpus.binary_search(cpu).is_err());
-            free.gpus.retain(|gpu| !node.share.gpus.contains(gpu));
-            free.memory.0 -= node.share.memory.0;
-        }
+        self.change(&plan, |free, share| {
+            free.cpus.retain(|cpu| share.cpus.binary_search(cpu).is_err());
+            free.gpus.retain(|gpu| !share.gpus.contains(gpu));
+            free.memory.0 -= share.memory.0;
+        });
         Some(plan)
     }
 
     /// Frees what [`take`](Self::take) gave a disjoint step.
     pub fn give_back(&mut self, plan: &Plan) {
-        for node in &plan.nodes {
-            let free = &mut self.free[node.index];
-            free.cpus.extend(&node.share.cpus);
+        self.change(plan, |free, share| {
+            free.cpus.extend(&share.cpus);
             free.cpus.sort();
-            free.gpus.extend_from_slice(&node.share.gpus);
+            free.gpus.extend_from_slice(&share.gpus);
             free.gpus.sort();
-            free.memory.0 += node.share.memory.0;
-        }
+            free.memory.0 += share.memory.0;
+        });
     }
 
     /// Places nothing more on `host`.
     pub fn lose(&mut self, host: &str) {
-        if let Some(index) = self.all.iter().position(|node| node.name == host) {
-            self.lost[index] = true;
+        if let Some(&index) = self.named.get(host) {
+            self.lost.insert(index);
+            self.all.index.set(index, None);
+            self.free.index.set(index, None);
             self.tasks = None;
+        }
+    }
+
+    /// Changes what is free on each of a plan's nodes, given the plan's share of it.
+    fn change(&mut self, plan: &Plan, change: impl Fn(&mut Node, &Node)) {
+        for node in &plan.nodes {
+            let free = &mut self.free.nodes[node.index];
+            change(free, &node.share);
+            let spare = (!self.lost.contains(&node.index)).then(|| Spare::of(free));
+            self.free.index.set(node.index, spare);
         }
     }
 
@@ -83,13 +102,16 @@ impl Ledger {
         shape: &Shape,
         sharing: Sharing,
         hosts: &[String],
-        free: &[Node],
+        free: &Stock,
     ) -> Result<Plan, Unfit> {
-        let hosts: HashSet<&String> = hosts.iter().collect();
-        let wanted = |index: usize| hosts.is_empty() || hosts.contains(&self.all[index].name);
-        let eligible: Vec<usize> =
-            (0..self.all.len()).filter(|&index| !self.lost[index] && wanted(index)).collect();
-        let tasks = self.tasks.filter(|_| hosts.is_empty());
-        Placer { shape, sharing, all: &self.all, free }.place(tasks, &eligible)
+        let placer = Placer { shape, sharing, all: self.nodes(), free: &free.nodes };
+        if hosts.is_empty() {
+            let count = free.nodes.len() - self.lost.len();
+            return placer.place(self.tasks, Eligible::Indexed(&free.index, count));
+        }
+        let listed: BTreeSet<usize> =
+            hosts.iter().filter_map(|host| self.named.get(host).copied()).collect();
+        let listed = listed.into_iter().filter(|index| !self.lost.contains(index));
+        placer.place(None, Eligible::Listed(listed.collect()))
     }
 }

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod hostfile;
 pub mod hostlist;
+mod index;
 mod ledger;
 mod node;
 mod place;

@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::index::{Index, Spare};
 use crate::{Bind, Cpu, Gpu, MAX_RANKS, Node, Shape, Size, counted, topology};
 
 /// How a step relates to others on the same nodes.
@@ -73,7 +74,14 @@ pub fn place(
     sharing: Sharing,
 ) -> Result<Plan, Unfit> {
     let all: Vec<usize> = (0..nodes.len()).collect();
-    Placer { shape, sharing, all: nodes, free: nodes }.place(tasks, &all)
+    Placer { shape, sharing, all: nodes, free: nodes }.place(tasks, Eligible::Listed(all))
+}
+
+/// The nodes that a step may go on.
+pub(crate) enum Eligible<'a> {
+    Listed(Vec<usize>),
+    /// All that an index of the free nodes has, which are so many.
+    Indexed(&'a Index, usize),
 }
 
 pub(crate) struct Placer<'a> {
@@ -85,10 +93,13 @@ pub(crate) struct Placer<'a> {
 }
 
 impl Placer<'_> {
-    pub fn place(&self, tasks: Option<u32>, eligible: &[usize]) -> Result<Plan, Unfit> {
+    pub fn place(&self, tasks: Option<u32>, eligible: Eligible) -> Result<Plan, Unfit> {
         let shape = self.shape;
         shape.check().map_err(Unfit)?;
-        let available = eligible.len() as u32;
+        let available = match &eligible {
+            Eligible::Listed(nodes) => nodes.len() as u32,
+            Eligible::Indexed(_, count) => *count as u32,
+        };
         let exact_nodes = shape.node_count();
         if let Some(nodes) = exact_nodes.or(Some(1)).filter(|&nodes| nodes > available) {
             let asked = counted(nodes, "node");
@@ -106,16 +117,7 @@ impl Placer<'_> {
             shape.ranks.is_none() && (tasks.is_none() || shape.ranks_per_node.is_some());
         let exact_nodes = exact_nodes.or(every_node.then_some(available));
 
-        let mut chosen: Vec<(usize, u32)> =
-            eligible.iter().map(|&index| (index, self.room(index))).collect();
-        let roomiest_first =
-            |&(index, room): &(usize, u32)| (Reverse((room, self.free[index].cpus.len())), index);
-        let wanted = exact_nodes.unwrap_or(ranks) as usize;
-        if wanted < chosen.len() {
-            chosen.select_nth_unstable_by_key(wanted, roomiest_first);
-            chosen.truncate(wanted);
-            chosen.sort_unstable();
-        }
+        let chosen = self.roomiest(eligible, exact_nodes.unwrap_or(ranks) as usize);
         let total: u64 = chosen.iter().map(|&(_, room)| u64::from(room)).sum();
         let left_out = exact_nodes.is_some() && chosen.iter().any(|&(_, room)| room == 0);
         if total < u64::from(ranks) || left_out {
@@ -132,6 +134,24 @@ impl Placer<'_> {
         Ok(Plan { nodes })
     }
 
+    /// Up to `wanted` nodes in order, each with its room.
+    fn roomiest(&self, eligible: Eligible, wanted: usize) -> Vec<(usize, u32)> {
+        let room = |index| self.room(Spare::of(&self.free[index]), |cpus| self.memory(index, cpus));
+        let mut nodes = match eligible {
+            Eligible::Listed(mut nodes) => {
+                nodes.sort_by_cached_key(|&at| (Reverse((room(at), self.free[at].cpus.len())), at));
+                nodes.truncate(wanted);
+                nodes
+            }
+            Eligible::Indexed(index, _) => {
+                let least_memory = |cpus| self.stated_memory(cpus).unwrap_or_default();
+                index.roomiest(room, |spare| self.room(spare, least_memory)).take(wanted).collect()
+            }
+        };
+        nodes.sort_unstable();
+        nodes.into_iter().map(|index| (index, room(index))).collect()
+    }
+
     fn cpus_each(&self) -> u32 {
         self.shape.cpus_per_rank.unwrap_or(1)
     }
@@ -140,31 +160,36 @@ impl Placer<'_> {
         self.sharing != Sharing::Disjoint && self.shape.cpus_per_rank.is_none()
     }
 
-    /// The memory that ranks with so many CPUs take on a node.
-    fn memory(&self, index: usize, cpus: u64) -> Size {
-        let node = &self.all[index];
+    /// The memory that ranks with so many CPUs take, if that is the same on every node.
+    fn stated_memory(&self, cpus: u64) -> Option<Size> {
         match (self.shape.mem, self.shape.mem_per_cpu) {
-            (Some(Size(0)), _) | (_, Some(Size(0))) => node.memory,
-            (Some(mem), _) => mem,
-            (_, Some(each)) => each.share(cpus, 1),
-            _ if self.sharing == Sharing::Whole => node.memory,
-            _ => node.memory.share(cpus, node.cpus.len() as u64).min(node.memory),
+            (Some(Size(0)), _) | (_, Some(Size(0))) => None,
+            (mem, each) => mem.or(each.map(|each| each.share(cpus, 1))),
         }
     }
 
-    /// The most ranks that a node has room for.
-    fn room(&self, index: usize) -> u32 {
-        let free = &self.free[index];
+    /// The memory that ranks with so many CPUs take on a node.
+    fn memory(&self, index: usize, cpus: u64) -> Size {
+        let node = &self.all[index];
+        let wants_all = self.shape.mem.or(self.shape.mem_per_cpu).is_some();
+        match self.stated_memory(cpus) {
+            Some(stated) => stated,
+            None if wants_all || self.sharing == Sharing::Whole => node.memory,
+            None => node.memory.share(cpus, node.cpus.len() as u64).min(node.memory),
+        }
+    }
+
+    /// The most ranks that there is room for, given the `memory` that so many CPUs take.
+    fn room(&self, free: Spare, memory: impl Fn(u64) -> Size) -> u32 {
         let mut room = self.shape.ranks_per_node.unwrap_or(MAX_RANKS);
         if !self.may_share_cpus() {
-            room = room.min(free.cpus.len() as u32 / self.cpus_each());
+            room = room.min(free.cpus as u32 / self.cpus_each());
         }
         if let Some(each) = self.shape.gpus_per_rank.filter(|&each| each > 0) {
-            room = room.min(free.gpus.len() as u32 / each);
+            room = room.min(free.gpus as u32 / each);
         }
-        let fits = |ranks: u32| {
-            self.memory(index, u64::from(ranks) * u64::from(self.cpus_each())) <= free.memory
-        };
+        let fits =
+            |ranks: u32| memory(u64::from(ranks) * u64::from(self.cpus_each())) <= free.memory;
         let mut known = 0;
         while known < room {
             let middle = (known + room).div_ceil(2);

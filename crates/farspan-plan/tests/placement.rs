@@ -129,3 +129,47 @@ fn a_ledger_never_lends_anything_twice_and_gets_it_all_back() {
                 .is_some()
     );
 }
+
+/// A step that names its hosts is placed by looking at each of them.
+#[test]
+fn the_index_of_a_ledger_finds_the_nodes_that_a_look_at_each_would() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let unlike = |number: u32| Node {
+        memory: Size::mib(rng.u64(900..1100)),
+        ..node(&format!("n{number}"), 1, rng.u32(2..6), 1, &[0, 0][..rng.usize(..3)])
+    };
+    let nodes: Vec<Node> = (0..37).map(unlike).collect();
+    let hosts: Vec<String> = nodes.iter().map(|node| node.name.clone()).collect();
+    let (mut ledger, mut held, mut placed) = (Ledger::new(nodes, None), Vec::<Plan>::new(), 0);
+    for turn in 0..3000 {
+        let mut maybe = |most: u32| (rng.u8(..3) == 0).then(|| rng.u32(1..=most));
+        let size = |mib: u32| Size::mib((mib - 1).into()).share(100, 1);
+        let mem = maybe(10).map(size);
+        let shape = Shape {
+            nodes: maybe(4),
+            ranks: maybe(9).or(Some(4)),
+            cpus_per_rank: maybe(3),
+            gpus_per_rank: maybe(2),
+            mem,
+            mem_per_cpu: maybe(5).map(size).filter(|_| mem.is_none()),
+            ..Shape::default()
+        };
+        for sharing in [Sharing::Whole, Sharing::Overlap, Sharing::Disjoint] {
+            let plan = |hosts| ledger.when_empty(&shape, sharing, hosts);
+            assert_eq!(plan(&[]), plan(&hosts));
+        }
+        let expected = ledger.clone().take(&shape, Sharing::Disjoint, &hosts);
+        assert_eq!(ledger.take(&shape, Sharing::Disjoint, &[]), expected);
+        placed += usize::from(expected.is_some());
+        match expected {
+            None if !held.is_empty() => {
+                ledger.give_back(&held.swap_remove(rng.usize(..held.len())))
+            }
+            plan => held.extend(plan),
+        }
+        if turn % 300 == 299 {
+            ledger.lose(&hosts[rng.usize(..hosts.len())]);
+        }
+    }
+    assert!(placed > 500, "{placed}");
+}

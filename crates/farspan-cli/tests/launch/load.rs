@@ -58,6 +58,43 @@ fn sixty_four_hosts_run_a_job_under_srun_and_under_ssh() {
     cluster.assert_clean();
 }
 
+/// Twice, puts 60 kB into a PMI barrier and reads some of every rank's.
+const EXCHANGE: &str = r#"#!/bin/bash
+ask() { echo "$1" >&"$PMI_FD"; read -r reply <&"$PMI_FD"; }
+ask 'cmd=init pmi_version=1 pmi_subversion=1'
+printf -v filler %01000d 0
+for round in 1 2; do
+    for key in {1..60}; do ask "cmd=put key=$round-$PMI_RANK-$key value=$filler$PMI_RANK"; done
+    ask cmd=barrier_in
+    for ((rank = 0; rank < PMI_SIZE; rank++)); do
+        ask "cmd=get key=$round-$rank-60"
+        [[ $reply == *"value=$filler$rank" ]] || exit 9
+    done
+done
+ask cmd=finalize
+"#;
+
+#[test]
+fn agents_pass_a_large_barrier_on_unless_they_cannot_reach_each_other() {
+    let Some(cluster) = cluster(16) else { return };
+    cluster.write("exchange", EXCHANGE);
+    let steps = "farspan run -N 16 ./exchange && awk '/wchar/ {print $2}' /proc/$PPID/task/*/io";
+    let run = |request: &str| {
+        let pool = format!(r#"FARSPAN_PORTS=61000-61009 farspan pool {request} -- sh -c "$STEPS""#);
+        let done = cluster.user(&pool).env("STEPS", steps).finish().expect(0);
+        let bytes: u64 = done.stdout.lines().map(|line| line.parse::<u64>().unwrap()).sum();
+        (bytes / (2 * 16 * 60_000), done.stderr)
+    };
+    assert_eq!(run("-N 16"), (4, String::new()));
+    assert_eq!(run("--hosts 'node[1-16]'"), (16, String::new()));
+    // One node may call these ports only on the login node, as behind a firewall.
+    let rule = "ip rule add to 10.77.0.0/25 ipproto tcp dport 61000-61009 prohibit".split(' ');
+    cluster.tool(&["node", "node16"]).args(rule).succeed();
+    let (_, said) = run("-N 16");
+    assert_eq!(said.matches("node16 cannot reach another of the step's nodes").count(), 1);
+    cluster.assert_clean();
+}
+
 #[test]
 fn a_short_soak_finds_nothing() {
     if !privileged() {

@@ -40,7 +40,7 @@ impl Clients {
         for (&id, (link, _)) in &self.links {
             waits.readable(link.input(), super::Ready::Clients(Ready::Client(id)));
             if link.is_backed_up() {
-                waits.writable(link.output(), super::Ready::Writable);
+                waits.writable(link.output(), super::Ready::Wake);
             }
         }
     }

@@ -23,16 +23,24 @@ use farspan_site::starter::TICKET_VARIABLE;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use crate::net::{Link, Ticket};
+use super::relay::{Arrival, Relays};
+use crate::net::{Frame, Link, Ticket};
 use crate::protocol::{
     Chunk, Exit, FromAgent, Greeting, Hello, Launch, Process, RankEnd, Report, Stream, ToAgent,
+    Welcome,
 };
 use crate::{Context, Error, Result, StepId, os};
 
 const CPUS: u32 = 50;
+const BOTH: Interest = Interest::READABLE.add(Interest::WRITABLE);
+
+/// The latest barrier to be passed on, of which the whole crowd keeps one copy.
+type Shared = Option<(Vec<u8>, Frame)>;
 
 struct Simulated {
     link: Link,
+    welcome: Welcome,
+    relays: Relays,
     /// Steps whose ranks are waiting, with the bytes that they expect from a barrier.
     waiting: HashMap<StepId, (Launch, usize)>,
 }
@@ -51,17 +59,22 @@ fn serve<'a>(ticket: &Ticket, names: impl Iterator<Item = &'a str>) -> io::Resul
     let (mut poll, mut agents) = (Poll::new()?, HashMap::new());
     for (number, name) in names.enumerate() {
         let agent = Simulated::call(ticket, name)?;
-        let (socket, both) =
-            (agent.link.input().as_raw_fd(), Interest::READABLE | Interest::WRITABLE);
-        poll.registry().register(&mut SourceFd(&socket), Token(number), both)?;
+        let socket = agent.link.input().as_raw_fd();
+        poll.registry().register(&mut SourceFd(&socket), Token(number), BOTH)?;
         agents.insert(Token(number), agent);
     }
-    let mut events = Events::with_capacity(256);
+    let (mut events, mut barrier) = (Events::with_capacity(256), None);
     while !agents.is_empty() {
         let _ = poll.poll(&mut events, None);
         for token in events.iter().map(|event| event.token()) {
-            if agents.get_mut(&token).is_some_and(|agent| agent.serve().is_err()) {
+            let Some(agent) = agents.get_mut(&token) else { continue };
+            if agent.serve(&mut barrier).is_err() {
                 agents.remove(&token);
+                continue;
+            }
+            for (file, _) in agent.relays.files() {
+                // Most are registered already.
+                let _ = poll.registry().register(&mut SourceFd(&file.as_raw_fd()), token, BOTH);
             }
         }
     }
@@ -80,27 +93,42 @@ impl Simulated {
         };
         let hello = Hello { hostname: name.into(), resources, ..Hello::default() };
         link.greet(&Greeting::Agent(Box::new(hello)));
-        link.flush().map(|()| Self { link, waiting: HashMap::new() })
+        let (welcome, relays, waiting) = Default::default();
+        link.flush().map(|()| Self { link, welcome, relays, waiting })
     }
 
-    fn serve(&mut self) -> io::Result<()> {
+    fn serve(&mut self, barrier: &mut Shared) -> io::Result<()> {
         while self.link.fill()? {
             while let Some(order) = self.link.receive()? {
                 match order {
+                    ToAgent::Welcome(welcome) => self.welcome = *welcome,
                     ToAgent::Launch(launch) => self.launch(*launch),
                     ToAgent::Signal(step, delivery) => {
                         self.end(step, |_| Exit::Signal(delivery.signal))
                     }
-                    ToAgent::Release(step, all) => {
-                        self.end(step, |expected| Exit::Code((all.len() != expected).into()));
-                        self.link.trim();
+                    ToAgent::Barrier(step, order) => {
+                        let arrival = self.relays.obey(step, order, &mut self.link);
+                        arrival.into_iter().for_each(|arrival| self.release(arrival, barrier));
                     }
                     ToAgent::Heartbeat => self.link.send(&FromAgent::Heartbeat),
                     _ => {}
                 }
             }
         }
+        for arrival in self.relays.advance(&mut self.link) {
+            self.release(arrival, barrier);
+        }
         self.link.flush()
+    }
+
+    fn release(&mut self, arrival: Arrival, shared: &mut Shared) {
+        if arrival.to_hold {
+            shared.take_if(|(bytes, _)| *bytes != arrival.bytes);
+            let (_, frame) = shared.get_or_insert_with(|| (arrival.bytes.clone(), arrival.frame()));
+            self.relays.hold(arrival.step, frame.clone(), &self.welcome, &mut self.link);
+        }
+        self.end(arrival.step, |expected| Exit::Code((arrival.bytes.len() != expected).into()));
+        self.link.trim();
     }
 
     fn launch(&mut self, launch: Launch) {

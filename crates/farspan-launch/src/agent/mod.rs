@@ -10,6 +10,7 @@ mod memory;
 mod output;
 mod program;
 mod rank_environment;
+mod relay;
 mod step;
 mod wire_up;
 
@@ -23,6 +24,7 @@ use keeper::Keeper;
 use memory::MemoryWatch;
 use rank_environment::NodeFacts;
 pub use rank_environment::segment_sizes;
+use relay::{Arrival, Relays};
 use step::Step;
 pub use wire_up::host_pmix;
 
@@ -57,6 +59,7 @@ pub fn run(options: &AgentOptions) -> Result<()> {
         idle: Vec::new(),
         single_step: false,
         clients: Clients::default(),
+        relays: Relays::default(),
     };
     // The end of the connection is the only way out, and how it ended changes nothing.
     let _ = agent.serve();
@@ -89,14 +92,15 @@ struct Agent {
     /// Whether the pool is for one step, whose keeper can then be exiting while its end is reported.
     single_step: bool,
     clients: Clients,
+    relays: Relays,
 }
 
 #[derive(Clone, Copy)]
 enum Ready {
     Signals,
     Coordinator,
-    /// Only a reason to wake: everything is flushed on each turn.
-    Writable,
+    /// Only a reason to wake: everything is flushed, and barriers are passed on, on each turn.
+    Wake,
     Clients(clients::Ready),
     Step(StepId, step::Ready),
 }
@@ -111,10 +115,13 @@ impl Agent {
                 match ready {
                     Ready::Signals => self.take_signals(),
                     Ready::Coordinator => self.take_orders()?,
-                    Ready::Writable => {}
+                    Ready::Wake => {}
                     Ready::Clients(ready) => self.clients.serve(ready, &mut self.node.link),
                     Ready::Step(id, ready) => self.serve_step(id, ready),
                 }
+            }
+            for arrival in self.relays.advance(&mut self.node.link) {
+                self.release(arrival);
             }
             let now = Instant::now();
             self.steps.values_mut().for_each(|step| step.tick(now, &mut self.node));
@@ -141,7 +148,14 @@ impl Agent {
         waits.readable(self.signals.as_fd(), Ready::Signals);
         waits.readable(self.node.link.input(), Ready::Coordinator);
         if self.node.link.is_backed_up() {
-            waits.writable(self.node.link.output(), Ready::Writable);
+            waits.writable(self.node.link.output(), Ready::Wake);
+        }
+        for (file, writing) in self.relays.files() {
+            if writing {
+                waits.writable(file, Ready::Wake)
+            } else {
+                waits.readable(file, Ready::Wake)
+            }
         }
         self.clients.watch(&mut waits);
         self.steps.values().for_each(|step| step.watch(&mut waits));
@@ -190,14 +204,27 @@ impl Agent {
                 ToAgent::Consumed(id, bytes) => {
                     self.steps.get_mut(&id).into_iter().for_each(|step| step.consumed(bytes))
                 }
-                ToAgent::Release(id, all) => {
-                    self.steps.get_mut(&id).into_iter().for_each(|step| step.release(&all, node))
+                ToAgent::Barrier(id, order) => {
+                    let arrival = self.relays.obey(id, order, &mut node.link);
+                    arrival.into_iter().for_each(|arrival| self.release(arrival))
                 }
                 ToAgent::Client(client, notice) => self.clients.tell(client, &notice),
                 ToAgent::Heartbeat => {}
             }
         }
         Ok(())
+    }
+
+    fn release(&mut self, arrival: Arrival) {
+        let node = &mut self.node;
+        if arrival.to_hold {
+            self.relays.hold(arrival.step, arrival.frame(), &node.facts.welcome, &mut node.link);
+            // The next agent can be calling while this one's ranks are answered.
+            let _ = node.link.flush();
+        }
+        if let Some(step) = self.steps.get_mut(&arrival.step) {
+            step.release(&arrival.bytes, node);
+        }
     }
 
     fn launch(&mut self, launch: Launch) {
@@ -255,7 +282,7 @@ impl Agent {
 
     /// A keeper whose socket closes ends its ranks, and then itself.
     fn end(mut self) {
-        (self.steps, self.idle, self.clients) = Default::default();
+        (self.steps, self.idle, self.clients, self.relays) = Default::default();
         let deadline = Instant::now() + keeper::ORPHAN_GRACE * 2;
         while Instant::now() < deadline {
             match os::reap() {

@@ -173,7 +173,8 @@ impl Coordinator {
         let ending = ending.ending(outcome.clone(), step.spec.detached);
         self.effects.push(Effect::Record(Some(id), ending));
         self.announce(id, Notice::Ended(id, outcome));
-        let step = self.steps.remove(&id).expect("the step is known");
+        let mut step = self.steps.remove(&id).expect("the step is known");
+        self.effects.extend(step.running.as_mut().and_then(|running| running.barrier.call_off(id)));
         if let Some(attached) = step.owner.and_then(|owner| self.clients.get_mut(&owner)) {
             attached.remove(&id);
         }

@@ -1,6 +1,7 @@
 //! The coordinator's decisions, as a state machine without I/O: orders, reports and the time go
 //! in, and [`Effect`]s come out.
 
+mod barrier;
 mod direct;
 mod ending;
 mod queue;
@@ -52,6 +53,8 @@ pub struct Setup {
     pub tasks: Option<u32>,
     /// Whether memory is something to ask a scheduler for.
     pub scheduled: bool,
+    /// Whether agents may call each other.
+    pub relays: bool,
     pub grace: Duration,
     pub start_timeout: Duration,
     /// The time until the pool ends, by whoever's hand.

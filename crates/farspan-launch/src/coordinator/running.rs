@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use farspan_plan::{Plan, Size, hostlist};
 
+use super::barrier::Barrier;
 use super::queue::Scope;
 use super::{AgentId, Alarm, ClientId, Coordinator, Effect};
 use crate::protocol::{
@@ -52,7 +53,9 @@ pub struct Running {
     /// Whether any rank has joined PMI, and the first that succeeded without doing so.
     pub joined: bool,
     pub absentee: Option<u32>,
-    fence: (usize, Vec<u8>),
+    pub barrier: Barrier,
+    /// Whether its agents have failed to reach each other.
+    pub unrelayed: bool,
     pub peak: Size,
     traffic: Tally,
     logged: usize,
@@ -223,16 +226,9 @@ impl Coordinator {
                 running.joined = true;
                 self.check_attendance(id);
             }
-            Report::Fence(bytes) => {
-                running.fence.0 += 1;
-                running.fence.1.extend(bytes);
-                if running.fence.0 == running.parts.len() {
-                    let (_, all) = std::mem::take(&mut running.fence);
-                    let release =
-                        Effect::Agents(running.active_agents(), ToAgent::Release(id, all));
-                    self.effects.push(release);
-                }
-            }
+            Report::Fence(bytes) => self.fence(id, bytes),
+            Report::Holds(ticket) => self.holds(id, agent, ticket),
+            Report::Unreached(why) => self.unreached(id, agent, &why),
             Report::Aborted { rank, status, predicate } => {
                 self.fail(id, self.culprit(id, rank).did(Cause::Exited, status, &predicate))
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use farspan_plan::{Shape, Size};
 
 use super::*;
-use crate::protocol::{Exit, Process, RankEnd, Report};
+use crate::protocol::{Exit, Process, RankEnd, Relay, Report};
 
 struct Simulation {
     coordinator: Coordinator,
@@ -31,6 +31,7 @@ impl Simulation {
         let setup = Setup {
             nodes: (0..nodes).map(node).collect(),
             addresses: vec![String::new(); nodes],
+            relays: true,
             ..Setup::default()
         };
         let (unsaid, queued, ended) = Default::default();
@@ -151,4 +152,57 @@ fn when_every_rank_aborts_each_agent_is_told_once() {
         pool.coordinator.report(rank as usize / 5, 0, abort);
     }
     assert_eq!(pool.coordinator.take_effects().len(), 20);
+}
+
+/// Ends a barrier of 1,000 agents, whose transfers all take one round and succeed unless `fails`.
+/// Gives how many copies the coordinator sent, and the number of rounds.
+fn barrier(pool: &mut Simulation, mut fails: impl FnMut() -> bool) -> (usize, usize) {
+    pool.absorb();
+    (0..1000).for_each(|agent| pool.coordinator.report(agent, 0, Report::Fence(vec![0; 100])));
+    let (mut released, mut holding, mut copies, mut rounds) = ([0; 1000], [false; 1000], 0, 0);
+    while let effects @ [_, ..] = &pool.coordinator.take_effects()[..] {
+        rounds += 1;
+        let mut busy = BTreeSet::new();
+        for effect in effects {
+            let (agents, order) = match effect {
+                Effect::Agent(agent, ToAgent::Barrier(_, order)) => (vec![*agent], order),
+                Effect::Agents(agents, ToAgent::Barrier(_, order)) => (agents.clone(), order),
+                _ => continue,
+            };
+            for agent in agents {
+                copies += usize::from(matches!(order, Relay::Release(_) | Relay::Seed(_)));
+                let held = std::mem::take(&mut holding[agent]);
+                match order {
+                    Relay::Forget => {}
+                    Relay::Release(_) => released[agent] += usize::from(!held),
+                    Relay::Fetch(_) if fails() => {
+                        pool.coordinator.report(agent, 0, Report::Unreached("no".into()))
+                    }
+                    Relay::Fetch(_) | Relay::Seed(_) => {
+                        if let Relay::Fetch(source) = order {
+                            let source: usize = source.parse().unwrap();
+                            assert!(holding[source] && busy.insert(source));
+                        }
+                        (holding[agent], released[agent]) = (true, released[agent] + 1);
+                        pool.coordinator.report(agent, 0, Report::Holds(Some(agent.to_string())));
+                    }
+                }
+            }
+        }
+    }
+    assert!(released == [1; 1000] && holding == [false; 1000]);
+    (copies, rounds)
+}
+
+#[test]
+fn a_large_barrier_doubles_its_holders_until_one_cannot_be_reached() {
+    let mut pool = Simulation::new(1000, 1);
+    pool.start(0, 1000, None);
+    pool.coordinator.report(0, 0, Report::HeadPort(1));
+    // The seeds, eight doublings, and the word to forget it.
+    assert_eq!(barrier(&mut pool, || false), (4, 10));
+    let mut rng = fastrand::Rng::with_seed(3);
+    let (copies, _) = barrier(&mut pool, || rng.u32(..100) == 0);
+    assert!((5..1000).contains(&copies), "{copies}");
+    assert_eq!(barrier(&mut pool, || false), (1000, 1));
 }

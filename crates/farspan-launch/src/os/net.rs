@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self as unix, UnixListener, UnixStream};
@@ -39,8 +40,17 @@ fn tcp_socket(address: IpAddr) -> io::Result<OwnedFd> {
     )?)
 }
 
-/// Listens on `port` of every address, with room for all of a large job's agents to call at once.
-pub fn listen(port: u16, ipv6: bool) -> io::Result<TcpListener> {
+/// Listens on every address, at the first of `ports` that is free.
+pub fn listen(ports: &RangeInclusive<u16>, ipv6: bool) -> io::Result<TcpListener> {
+    let taken = |attempt: &io::Result<TcpListener>| {
+        attempt.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    let listener = ports.clone().map(|port| listen_at(port, ipv6)).find(|attempt| !taken(attempt));
+    listener.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))
+}
+
+/// There is room for all of a large job's agents to call at once.
+fn listen_at(port: u16, ipv6: bool) -> io::Result<TcpListener> {
     let any =
         if ipv6 { IpAddr::V6(Ipv6Addr::UNSPECIFIED) } else { IpAddr::V4(Ipv4Addr::UNSPECIFIED) };
     let socket = tcp_socket(any)?;

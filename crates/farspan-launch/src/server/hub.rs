@@ -103,12 +103,7 @@ impl Hub {
             addresses.push([127, 0, 0, 1].into());
         }
         let ipv6 = addresses.iter().any(|address| address.is_ipv6());
-        let taken = |attempt: &io::Result<TcpListener>| {
-            attempt.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
-        };
-        let listener =
-            ports.clone().map(|port| os::listen(port, ipv6)).find(|attempt| !taken(attempt));
-        let ticket = listener.unwrap_or(Err(ErrorKind::AddrInUse.into())).and_then(|listener| {
+        let ticket = os::listen(ports, ipv6).and_then(|listener| {
             self.poll.registry().register(
                 &mut SourceFd(&listener.as_raw_fd()),
                 REMOTE,

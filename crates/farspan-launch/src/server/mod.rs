@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use allocation::Holding;
 pub use allocation::hold;
 use farspan_plan::{Grant, Node, Sharing, Size};
+use farspan_site::starter::Delivery;
 use fleet::Fleet;
 use hub::{Hub, Input, PeerId};
 use serve::Serving;
@@ -199,6 +200,7 @@ impl Server {
             tasks: self.tasks(nodes.len()),
             nodes,
             scheduled: site.scheduler.is_some(),
+            relays: self.relays(),
             grace: self.options.settings.grace,
             start_timeout: self.options.settings.start_timeout,
             time_left: allocation
@@ -249,12 +251,18 @@ impl Server {
         address.map_or("127.0.0.1".into(), |address| address.to_string())
     }
 
+    /// Whether agents may call each other. Those that ssh has started open no port.
+    fn relays(&self) -> bool {
+        self.fleet.starter.as_ref().is_some_and(|starter| starter.delivery() != Delivery::Streams)
+    }
+
     fn welcome(&self, node: usize) -> Welcome {
         Welcome {
             pool: self.slot.name.clone(),
             id: self.id.clone(),
             host: self.fleet.hosts[node].clone(),
             address: self.address(node),
+            ports: self.relays().then(|| self.options.settings.ports.clone()),
             scheduler: self.options.site.scheduler.map(|scheduler| scheduler.name().into()),
             starter_environment: self.fleet.forwarded.clone(),
             restarts: self.options.batch.as_ref().map_or(0, |batch| batch.attempt),
