@@ -53,6 +53,7 @@ pub struct Received {
 
 impl std::ops::Deref for Received {
     type Target = [u8];
+    #[inline]
     fn deref(&self) -> &[u8] {
         self.bytes
     }
@@ -101,6 +102,7 @@ fn create<T>(doing: &str, constructor: impl FnOnce(*mut *mut T) -> c_int) -> Res
 }
 
 /// Whether the provider took an operation (or asked for it to be tried again).
+#[inline]
 pub(crate) fn accepted(doing: &str, status: isize) -> Result<bool> {
     if status == -(libc::EAGAIN as isize) {
         Ok(false)
@@ -248,11 +250,13 @@ impl Endpoint {
         Ok(())
     }
 
+    #[inline]
     fn context(&self, index: usize) -> sys::Context {
         // SAFETY: the arena is allocated, and indexing is checked.
         unsafe { (&raw mut (*self.arena).contexts[index]).cast() }
     }
 
+    #[inline]
     fn message(&self, index: usize) -> *mut u8 {
         // SAFETY: as in `context`.
         unsafe { (&raw mut (*self.arena).messages[index]).cast() }
@@ -289,6 +293,7 @@ impl Endpoint {
     }
 
     /// Sends `head` and `body` as one message, copying them. `false` means poll and try again.
+    #[inline]
     pub fn try_send(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<bool> {
         let len = head.len() + body.len();
         assert!(len <= MAX_MESSAGE, "a message of {len} bytes is too long");
@@ -320,6 +325,7 @@ impl Endpoint {
     }
 
     /// Gives a message's buffer back, to be used again from the next poll.
+    #[inline]
     pub fn recycle(&mut self, message: Received) {
         assert_eq!(
             message.bytes.as_ptr(),
@@ -330,8 +336,11 @@ impl Endpoint {
     }
 
     /// Drives the provider and appends what has happened to `events`. Returns whether anything has.
+    #[inline(always)]
     pub fn poll(&mut self, events: &mut Vec<Event>) -> Result<bool> {
-        self.post_receives()?;
+        if !self.unposted.is_empty() {
+            self.post_receives()?;
+        }
         let mut entries = [MaybeUninit::<sys::CqEntry>::uninit(); 32];
         // SAFETY: the queue is open.
         let ops = unsafe { &*(*self.cq.0).ops };
@@ -351,10 +360,13 @@ impl Endpoint {
                 self.complete(entry.context, Ok(entry.len), events);
             }
         }
-        self.post_waiting(events);
+        if self.is_backlogged() {
+            self.post_waiting(events);
+        }
         Ok(failed || count > 0)
     }
 
+    #[inline]
     fn complete(
         &mut self,
         context: usize,
@@ -386,6 +398,7 @@ impl Endpoint {
     }
 
     /// Whether some operation waits for the provider to accept it, which no descriptor signals.
+    #[inline]
     pub fn is_backlogged(&self) -> bool {
         !self.waiting.is_empty()
     }

@@ -39,10 +39,14 @@ impl Reservation {
     pub fn new(bytes: u64, private: bool) -> Result<Reservation, u64> {
         let mut reserved = RESERVED.lock().unwrap_or_else(PoisonError::into_inner);
         // Private arrays are part of what is resident, once they have been touched.
-        let resident = if bytes < SMALL { 0 } else { os::private_resident_bytes() };
-        let available = memory_limit().saturating_sub(reserved[0] + reserved[1].max(resident));
-        if bytes > available {
-            return Err(available);
+        let resident = || if bytes < SMALL { 0 } else { os::private_resident_bytes() };
+        let available = || memory_limit().saturating_sub(reserved[0] + reserved[1].max(resident()));
+        if bytes > available() {
+            os::release_freed_buffers();
+            let available = available();
+            if bytes > available {
+                return Err(available);
+            }
         }
         reserved[usize::from(private)] += bytes;
         Ok(Reservation { bytes, private })

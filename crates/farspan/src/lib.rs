@@ -49,6 +49,7 @@ mod region;
 mod team;
 mod testing;
 mod transport;
+mod wire;
 
 pub use array::Layout::{self, Block, Cyclic, Rows};
 pub use array::{Atom, AtomicArray, AtomicRef, Bits, Unordered};
@@ -56,7 +57,7 @@ pub use array::{
     DistArray, Element, Grid, Mesh, Scope, SharedArray, Signal, Updates, View, fence, scope,
 };
 pub use budget::memory_limit;
-pub use call::{Wire, finish, on, on_fast, spmd};
+pub use call::{finish, on, on_fast, spmd};
 pub use error::{Error, Result};
 pub use job::{Activity, Count, describe_fabric, run, run_spmd, stats};
 pub use locale::{Locale, here, hostname, locale, locales};
@@ -65,6 +66,7 @@ pub use per_locale::PerLocale;
 pub use team::Team;
 pub use team::exchange::Outbox;
 pub use testing::{Report, Test, test};
+pub use wire::{Plain, Wire};
 
 /// The tutorial's program is built and run with the other examples.
 #[cfg(doctest)]

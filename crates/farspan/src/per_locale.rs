@@ -4,9 +4,10 @@ use std::any::{Any, type_name};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::call::{Request, decode, encode};
+use crate::call::Request;
 use crate::engine::Topic;
 use crate::objects::{Contents, Lease};
+use crate::wire::{decode, encode};
 use crate::{Error, Locale, Op, Outbox, Result, Team, Wire};
 
 struct Hold {

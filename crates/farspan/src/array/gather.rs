@@ -4,11 +4,12 @@
 use std::cell::RefCell;
 use std::sync::atomic::{Ordering, fence};
 
+use super::bins::{BLOCK, Bins};
 use super::layout::Placement;
 use super::{Element, View};
 use crate::engine::PACK_LIMIT;
 use crate::region::Group;
-use crate::team::bins::{ABREAST, Bins};
+
 use crate::{Activity, Op, access, job};
 
 /// The bytes of answers in one batch, and from one owner. Two batches are under way at a time.
@@ -17,50 +18,42 @@ const OWNER_BYTES: usize = 140 << 10;
 const FEWEST_ANSWERS: usize = 64;
 /// How many mapped elements are prefetched before the first is loaded.
 const LOOKAHEAD: usize = 64;
-const OFFSET: usize = size_of::<u32>();
 
 #[derive(Default)]
 struct Batch {
-    /// The offsets to ask each owner for.
-    bins: Bins,
-    /// An element for every place in the bins.
+    /// For each place in the bins, the offset to ask its owner for, and the element.
+    offsets: Vec<[u8; 4]>,
     answers: Vec<u8>,
-    /// For each index in the order asked, the byte of the bins at which its offset is.
+    /// The place of each index, in the order asked.
     places: Vec<u32>,
 }
 
 impl Batch {
-    /// Adds the next `N` indices, and returns whether a bin has become full.
+    /// Sorts the next `count` indices, at most a block, and returns whether a bin has become full.
     ///
     /// # Safety
-    /// There must be a bin for each member of `placement`, and none may be full.
+    /// The bins must be for `placement`, with an offset for each place, and none may be full.
     #[inline(always)]
     #[track_caller]
-    unsafe fn add<const N: usize>(
+    unsafe fn add(
         &mut self,
-        placement: Placement,
+        (bins, placement): (&mut Bins, Placement),
         indices: &mut impl Iterator<Item = usize>,
         taken: &mut usize,
+        count: usize,
     ) -> bool {
-        let mut group = [0; N];
-        for index in &mut group {
+        let block = &mut [0; BLOCK][..count];
+        for index in &mut *block {
             *index = placement.check(indices.next().expect(TOO_FEW));
         }
-        let (start, places) = (self.bins.start().addr(), &mut self.places[*taken..][..N]);
-        *taken += N;
-        // SAFETY: the indices are in range, so their owners have bins.
-        unsafe {
-            self.bins.push::<N, _>(
-                OFFSET,
-                #[inline(always)]
-                |k| placement.locate_within(group[k]),
-                #[inline(always)]
-                |k, offset, to| {
-                    to.cast::<u32>().write_unaligned(offset as u32);
-                    places[k] = (to.addr() - start) as u32;
-                },
-            )
+        let (places, offsets) = (&mut self.places[*taken..][..count], self.offsets.as_mut_ptr());
+        *taken += count;
+        let any_full = bins.sort(block, places);
+        for (&place, &offset) in places.iter().zip(&*block) {
+            // SAFETY: the indices were in range, so the place is in the bins.
+            unsafe { offsets.add(place as usize).write((offset as u32).to_ne_bytes()) };
         }
+        any_full
     }
 }
 
@@ -69,13 +62,17 @@ thread_local! {
     static SPARE: RefCell<Vec<Batch>> = const { RefCell::new(Vec::new()) };
 }
 
+fn grow<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) {
+    buffer.resize(len.max(buffer.len()), T::default());
+}
+
 /// Puts a batch's answers in the order asked.
 fn deliver<T: Element>(batch: Op<Batch>, out: &mut [T]) {
     let batch = batch.wait().expect("a transfer does not fail");
     let answers = batch.answers.as_ptr().cast::<T>();
     for (element, &place) in out.iter_mut().zip(&batch.places) {
         // SAFETY: `answers` has an element for every place, and any bytes are a value.
-        *element = unsafe { answers.add(place as usize / OFFSET).read_unaligned() };
+        *element = unsafe { answers.add(place as usize).read_unaligned() };
     }
     SPARE.with_borrow_mut(|spare| spare.push(batch));
 }
@@ -142,30 +139,28 @@ impl<T: Element> View<T> {
             ((BATCH_BYTES / members).min(OWNER_BYTES) / size_of::<T>().max(8)).max(FEWEST_ANSWERS);
         // Batches of equal length leave no short one at the end, and their bins seldom fill.
         let batches = out.len().div_ceil(answers * members * 7 / 8).max(1);
-        let longest = out.len().div_ceil(batches).next_multiple_of(ABREAST);
+        let longest = out.len().div_ceil(batches).next_multiple_of(BLOCK);
         let mut previous = None;
         while !out.is_empty() {
             let mut batch = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
             let (wanted, mut taken) = (longest.min(out.len()), 0);
-            batch.bins.reset_for_items(members, answers.min(2 * wanted) * OFFSET, OFFSET);
-            batch.places.resize(wanted.max(batch.places.len()), 0);
-            let room = batch.bins.capacity() / OFFSET * size_of::<T>();
-            batch.answers.resize(room.max(batch.answers.len()), 0);
-            // SAFETY: there is a bin for each member, and adding stops when one is full.
-            self.placement.specialized(
-                #[inline(always)]
-                |placement| unsafe {
-                    let mut full = false;
-                    while !full && wanted - taken >= ABREAST {
-                        full = batch.add::<ABREAST>(placement, &mut indices, &mut taken);
-                    }
-                    while !full && taken < wanted {
-                        full = batch.add::<1>(placement, &mut indices, &mut taken);
-                    }
-                },
-            );
+            let mut bins = Bins::new(self.placement, answers.min(wanted) + 3 * BLOCK);
+            grow(&mut batch.places, wanted);
+            grow(&mut batch.offsets, bins.capacity());
+            grow(&mut batch.answers, bins.capacity() * size_of::<T>());
+            let mut full = false;
+            // SAFETY: adding stops when a bin is full.
+            unsafe {
+                while !full && wanted - taken >= BLOCK {
+                    full = batch.add((&mut bins, self.placement), &mut indices, &mut taken, BLOCK);
+                }
+                if !full {
+                    let rest = wanted - taken;
+                    batch.add((&mut bins, self.placement), &mut indices, &mut taken, rest);
+                }
+            }
             let run = out.split_off_mut(..taken).expect("no more was taken than was left");
-            if let Some((batch, run)) = previous.replace((self.request(batch), run)) {
+            if let Some((batch, run)) = previous.replace((self.request(&bins, batch), run)) {
                 deliver(batch, run);
             }
         }
@@ -175,31 +170,25 @@ impl<T: Element> View<T> {
     }
 
     /// Asks each owner for the elements at the offsets in its bin.
-    fn request(&self, mut batch: Batch) -> Op<Batch> {
+    fn request(&self, bins: &Bins, mut batch: Batch) -> Op<Batch> {
         let (mut group, answers, size) =
             (Group::watched(), batch.answers.as_mut_ptr(), size_of::<T>());
-        let bins = &batch.bins;
-        let pieces = |rank| {
-            bins.pieces(rank).filter(|piece| !piece.is_empty()).map(move |piece| {
-                let place = (piece.as_ptr().addr() - bins.start().addr()) / OFFSET;
-                (piece.as_chunks::<OFFSET>().0, answers.wrapping_add(place * size))
-            })
-        };
-        let parts =
-            self.region.parts.iter().enumerate().filter(|&(rank, _)| pieces(rank).next().is_some());
+        let asked = self.region.parts.iter().enumerate().filter_map(|(rank, part)| {
+            let places = bins.contents(rank);
+            let to = answers.wrapping_add(places.start * size);
+            (!places.is_empty()).then(|| (rank, part, &batch.offsets[places], to))
+        });
         // Other nodes are asked first, so that they work while this one does.
-        for (rank, _) in parts.clone().filter(|(_, part)| part.mapped.is_null()) {
+        for (rank, _, offsets, to) in asked.clone().filter(|(_, part, ..)| part.mapped.is_null()) {
             // SAFETY: the offsets are of elements of this part, and `answers` has room for them. The handle
             // owns the batch until they have come.
-            unsafe { group.add_gather(self.region.at(rank, 0), size, pieces(rank)) };
+            unsafe { group.add_gather(self.region.at(rank, 0), size, offsets, to) };
         }
         crate::raw::progress();
-        for (rank, part) in parts.filter(|(_, part)| !part.mapped.is_null()) {
-            for (offsets, to) in pieces(rank) {
-                job::get().count(Activity::Get, part.target.locale, size * offsets.len());
-                // SAFETY: as above.
-                unsafe { access::gather(to, part.mapped, size, offsets) };
-            }
+        for (_, part, offsets, to) in asked.filter(|(_, part, ..)| !part.mapped.is_null()) {
+            job::get().count(Activity::Get, part.target.locale, size * offsets.len());
+            // SAFETY: as above.
+            unsafe { access::gather(to, part.mapped, size, offsets) };
         }
         crate::raw::progress();
         Op::transfer(group.close(), batch)

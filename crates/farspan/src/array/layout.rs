@@ -48,6 +48,15 @@ impl Divisor {
             >> self.shift;
         (quotient, dividend - quotient * self.value)
     }
+
+    /// The same for numbers below 2^31, whose products a vector unit can make.
+    #[inline(always)]
+    fn divide_narrow(self, dividend: usize) -> (usize, usize) {
+        let product = |a: u64, b: u64| u64::from(a as u32) * u64::from(b as u32);
+        let quotient =
+            product(dividend as u64, self.reciprocal.div_ceil(1 << 32)) >> (31 + self.shift);
+        (quotient as usize, dividend - product(quotient, self.value as u64) as usize)
+    }
 }
 
 /// A layout on a team of a known size.
@@ -116,13 +125,40 @@ impl Placement {
     #[inline(always)]
     #[track_caller]
     pub fn locate(&self, index: usize) -> (usize, usize) {
-        self.locate_within(self.check(index))
+        self.owner_and_offset(self.divisor.divide(self.check(index)))
     }
 
-    /// The same for an index that is known to be in range.
+    /// Replaces indices that are in range by their places in their owners' parts, and gives the owners.
     #[inline(always)]
-    pub fn locate_within(&self, index: usize) -> (usize, usize) {
-        let (quotient, remainder) = self.divisor.divide(index);
+    pub fn locate_all(&self, indices: &mut [usize], owners: &mut [u32]) {
+        #[inline(always)]
+        fn each(
+            indices: &mut [usize],
+            owners: &mut [u32],
+            locate: impl Fn(usize) -> (usize, usize),
+        ) {
+            for (index, owner) in indices.iter_mut().zip(owners) {
+                let (rank, offset) = locate(*index);
+                (*owner, *index) = (rank as u32, offset);
+            }
+        }
+        let narrow = self.len <= 1 << 31 && self.divisor.value <= 1 << 31;
+        self.specialized(
+            #[inline(always)]
+            |it| {
+                if narrow {
+                    each(indices, owners, |index| {
+                        it.owner_and_offset(it.divisor.divide_narrow(index))
+                    });
+                } else {
+                    each(indices, owners, |index| it.owner_and_offset(it.divisor.divide(index)));
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn owner_and_offset(&self, (quotient, remainder): (usize, usize)) -> (usize, usize) {
         if self.cyclic { (remainder, quotient) } else { (quotient, remainder) }
     }
 

@@ -2,6 +2,7 @@
 //! everything that only reads.
 
 mod atomic;
+mod bins;
 mod dist;
 mod gather;
 mod grid;

@@ -1,32 +1,44 @@
 //! The update phase of a distributed array: noting updates, sorting them by owner, and applying them.
 //!
-//! Applying waits for memory and sorting does not, so they take turns, a few updates at a time. The cache
-//! misses of the one then pass during the other, and during the program's own work.
+//! Applying waits for memory and sorting does not, so they take turns, a block of updates at a time, and
+//! each push prefetches one element. The cache misses then pass evenly during all of the work.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::Element;
+use super::bins::{BLOCK, Bins};
 use super::layout::{self, Placement};
 use crate::team::Round;
-use crate::team::bins::{ABREAST, Bins};
 use crate::team::courier::{Courier, Sink};
 use crate::{Result, access};
 
 /// How many updates ahead their elements are prefetched.
-const LOOKAHEAD: usize = 3 * ABREAST;
-/// The batches that may wait for their turn.
-const BACKLOG: usize = 16;
-
-type Note<V> = (usize, V);
+const LOOKAHEAD: usize = 2 * BLOCK;
+/// The bytes of batches that may wait for their turn.
+const BACKLOG: usize = 1 << 20;
+/// The same where locales take turns on CPUs. Each evicts the others' elements from the caches, so there
+/// updates are hoarded and applied many at once.
+const HOARD: usize = 4 << 20;
 
 /// Takes the updates of a [`DistArray::update`](crate::DistArray::update), whose type has an example.
 pub struct Updates<'p, V> {
     // A push only notes the update. These few fields stay in registers, which makes that nearly free.
     len: usize,
-    next: *mut Note<V>,
-    end: *mut Note<V>,
+    noted: usize,
+    notes: Box<Notes>,
+    values: Box<[V; BLOCK]>,
     phase: Box<dyn Turns<V> + 'p>,
+}
+
+#[repr(align(64))]
+struct Notes {
+    indices: [usize; BLOCK],
+    /// The elements that a later turn will update.
+    upcoming: [*const u8; BLOCK],
 }
 
 impl<V: Element> Updates<'_, V> {
@@ -38,17 +50,15 @@ impl<V: Element> Updates<'_, V> {
         if index >= self.len {
             layout::out_of_range(index, self.len);
         }
-        let note = self.next;
-        self.next = note.wrapping_add(1);
-        // SAFETY: the notes are filled in order and started afresh when full, so there is room for one more.
-        unsafe {
-            note.write((index, value));
-            if self.next == self.end {
-                // First, in case applying an update panics.
-                self.next = self.end.sub(ABREAST);
-                self.phase.turn(&*self.next.cast());
-            }
+        if self.noted >= BLOCK {
+            // First, in case applying an update panics.
+            self.noted = 0;
+            // SAFETY: the indices were checked as they were noted.
+            unsafe { self.phase.turn(&mut self.notes, &self.values) };
         }
+        let at = self.noted % BLOCK;
+        access::prefetch(self.notes.upcoming[at]);
+        (self.notes.indices[at], self.values[at], self.noted) = (index, value, at + 1);
     }
 }
 
@@ -58,13 +68,13 @@ trait Turns<V> {
     ///
     /// # Safety
     /// The indices must be in range.
-    unsafe fn turn(&mut self, notes: &[Note<V>; ABREAST]);
+    unsafe fn turn(&mut self, notes: &mut Notes, values: &[V; BLOCK]);
 
     /// Sorts the last updates, and ends the phase.
     ///
     /// # Safety
-    /// The indices must be in range.
-    unsafe fn finish(self: Box<Self>, notes: &[Note<V>]) -> Result<()>;
+    /// The indices must be in range, and no more than a block.
+    unsafe fn finish(self: Box<Self>, indices: &mut [usize], values: &[V]) -> Result<()>;
 }
 
 /// Applies batches of items: an offset of `WIDTH` bytes, then the value.
@@ -75,6 +85,8 @@ struct Applier<'a, T, V, F, const WIDTH: usize> {
     batch: Vec<u8>,
     done: usize,
     backlog: VecDeque<Vec<u8>>,
+    backlog_len: usize,
+    hoards: bool,
     values: PhantomData<V>,
 }
 
@@ -89,48 +101,62 @@ impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Applier<'_, T, V, F
     }
 
     #[inline(always)]
-    fn apply_all(local: &mut [T], apply: &mut F, items: &[u8]) {
-        for item in items.chunks_exact(Self::SIZE) {
-            apply(&mut local[Self::offset_in(item)], bytemuck::pod_read_unaligned(&item[WIDTH..]));
-        }
+    fn apply_one(local: &mut [T], apply: &mut F, item: &[u8]) {
+        apply(&mut local[Self::offset_in(item)], bytemuck::pod_read_unaligned(&item[WIDTH..]));
     }
 
-    /// Applies a few items. Returns false if that was the end of the batch in hand.
+    /// Applies a block of items, and says which elements a later one is for.
     #[inline(always)]
-    fn step(&mut self) -> bool {
-        let Some(items) = self.batch.get(self.done..self.done + (LOOKAHEAD + ABREAST) * Self::SIZE)
+    fn step(&mut self, upcoming: &mut [*const u8; BLOCK]) {
+        let Some(items) = self.batch.get(self.done..self.done + (LOOKAHEAD + BLOCK) * Self::SIZE)
         else {
-            self.next_batch();
-            return false;
+            return self.finish_batch();
         };
-        self.done += ABREAST * Self::SIZE;
-        Self::apply_all(self.local, &mut self.apply, &items[..ABREAST * Self::SIZE]);
-        for item in items[LOOKAHEAD * Self::SIZE..].chunks_exact(Self::SIZE) {
-            access::prefetch(self.local.as_ptr().wrapping_add(Self::offset_in(item)));
+        self.done += BLOCK * Self::SIZE;
+        let local = &mut *self.local;
+        for item in items[..BLOCK * Self::SIZE].chunks_exact(Self::SIZE) {
+            Self::apply_one(local, &mut self.apply, item);
         }
-        true
+        *upcoming = std::array::from_fn(|k| {
+            local
+                .as_ptr()
+                .wrapping_add(Self::offset_in(&items[(LOOKAHEAD + k) * Self::SIZE..]))
+                .cast()
+        });
     }
 
-    #[inline(never)]
-    fn next_batch(&mut self) {
-        let batch =
-            std::mem::replace(&mut self.batch, self.backlog.pop_front().unwrap_or_default());
-        Self::apply_all(self.local, &mut self.apply, &batch[std::mem::take(&mut self.done)..]);
-    }
-
+    /// Applies the rest of the batch in hand, and takes up the next.
     #[inline(never)]
     fn finish_batch(&mut self) {
-        while self.step() {}
+        let batch =
+            std::mem::replace(&mut self.batch, self.backlog.pop_front().unwrap_or_default());
+        self.backlog_len -= self.batch.len();
+        let (local, apply) = (&mut *self.local, &mut self.apply);
+        let items = batch[std::mem::take(&mut self.done)..].chunks_exact(Self::SIZE);
+        let later = items.clone().skip(LOOKAHEAD);
+        for (item, later) in items.clone().zip(later.clone()) {
+            access::prefetch(local.as_ptr().wrapping_add(Self::offset_in(later)));
+            Self::apply_one(local, apply, item);
+        }
+        items.skip(later.len()).for_each(|item| Self::apply_one(local, apply, item));
     }
 }
 
 impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Sink for Applier<'_, T, V, F, WIDTH> {
-    fn take(&mut self, batch: Vec<u8>) -> Result<()> {
-        self.backlog.push_back(batch);
-        if self.backlog.len() > BACKLOG {
+    fn take(&mut self, batch: Cow<'_, [u8]>) -> Result<()> {
+        self.backlog_len += batch.len();
+        self.backlog.push_back(batch.into_owned());
+        if self.backlog_len > HOARD {
+            self.catch_up();
+        }
+        while self.backlog_len > BACKLOG && !self.hoards {
             self.finish_batch();
         }
         Ok(())
+    }
+
+    fn hoards(&self) -> bool {
+        self.hoards
     }
 
     fn catch_up(&mut self) {
@@ -141,46 +167,52 @@ impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Sink for Applier<'_
 }
 
 struct Phase<'p, T, V, F, const WIDTH: usize> {
-    placement: Placement,
     bins: Bins,
+    /// An item for each place in the bins.
+    items: Box<[MaybeUninit<u8>]>,
     courier: Courier<'p>,
     applier: Applier<'p, T, V, F, WIDTH>,
 }
 
+/// # Safety
+/// The items of `size` bytes at these places must have been written.
+unsafe fn written(items: &[MaybeUninit<u8>], size: usize, places: Range<usize>) -> &[u8] {
+    let bytes = &items[places.start * size..places.end * size];
+    // SAFETY: passed on to the caller.
+    unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len()) }
+}
+
 impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Phase<'_, T, V, F, WIDTH> {
+    const SIZE: usize = WIDTH + size_of::<V>();
+
     /// # Safety
-    /// The indices must be in range, and `N` at most `ABREAST`.
+    /// The indices must be in range, and no more than a block.
     #[inline(always)]
-    unsafe fn sort<const N: usize>(&mut self, placement: Placement, notes: &[Note<V>; N]) {
-        // SAFETY: an index's owner is a member, the bins are for such items, and none is left full.
-        let any_full = unsafe {
-            self.bins.push::<N, _>(
-                WIDTH + size_of::<V>(),
-                #[inline(always)]
-                |k| placement.locate_within(notes[k].0),
-                #[inline(always)]
-                |k, offset, to| {
-                    to.copy_from_nonoverlapping((offset as u64).to_le_bytes().as_ptr(), WIDTH);
-                    to.add(WIDTH).cast::<V>().write_unaligned(notes[k].1);
-                },
-            )
-        };
+    unsafe fn sort(&mut self, indices: &mut [usize], values: &[V]) {
+        let (places, items) = (&mut [0; BLOCK][..indices.len()], self.items.as_mut_ptr());
+        let any_full = self.bins.sort(indices, places);
+        for ((&place, &offset), &value) in places.iter().zip(&*indices).zip(values) {
+            // SAFETY: no bin is left full, so the place is one of `items`.
+            unsafe {
+                let item = items.add(place as usize * Self::SIZE).cast::<u8>();
+                item.copy_from_nonoverlapping((offset as u64).to_le_bytes().as_ptr(), WIDTH);
+                item.add(WIDTH).cast::<V>().write_unaligned(value);
+            }
+        }
         if any_full {
-            self.ship_full(notes);
+            self.ship_full(places);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn ship_full(&mut self, notes: &[Note<V>]) {
+    fn ship_full(&mut self, places: &[u32]) {
         // All are emptied first, in case applying an update panics.
-        let mut full = Vec::new();
-        for (rank, _) in notes.iter().map(|note| self.placement.locate_within(note.0)) {
-            if self.bins.is_full(rank) {
-                full.push((rank, self.bins.take(rank)));
-            }
-        }
-        for (rank, batch) in full {
+        let full: Vec<_> =
+            places.iter().filter_map(|&place| self.bins.take_if_full(place)).collect();
+        for (rank, contents) in full {
+            // SAFETY: an item is written at each place as it is taken.
+            let batch = unsafe { written(&self.items, Self::SIZE, contents) };
             self.courier.ship(rank, batch, &mut self.applier);
         }
     }
@@ -189,21 +221,20 @@ impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Phase<'_, T, V, F, 
 impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Turns<V>
     for Phase<'_, T, V, F, WIDTH>
 {
-    unsafe fn turn(&mut self, notes: &[Note<V>; ABREAST]) {
+    unsafe fn turn(&mut self, notes: &mut Notes, values: &[V; BLOCK]) {
         // SAFETY: passed on to the caller.
-        self.placement.specialized(
-            #[inline(always)]
-            |placement| unsafe { self.sort(placement, notes) },
-        );
-        self.applier.step();
+        unsafe { self.sort(&mut notes.indices, values) };
+        if !self.applier.hoards {
+            self.applier.step(&mut notes.upcoming);
+        }
     }
 
-    unsafe fn finish(mut self: Box<Self>, notes: &[Note<V>]) -> Result<()> {
-        for note in notes {
-            // SAFETY: passed on to the caller.
-            unsafe { self.sort(self.placement, std::array::from_ref(note)) };
-        }
-        self.courier.finish(&mut self.bins, &mut self.applier)
+    unsafe fn finish(mut self: Box<Self>, indices: &mut [usize], values: &[V]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.sort(indices, values) };
+        // SAFETY: an item is written at each place as it is taken.
+        let rest = |rank| unsafe { written(&self.items, Self::SIZE, self.bins.contents(rank)) };
+        self.courier.finish(&rest, &mut self.applier)
     }
 }
 
@@ -213,10 +244,21 @@ fn begin<'p, T, V: Element, const WIDTH: usize>(
     local: &'p mut [T],
     apply: impl FnMut(&mut T, V) + 'p,
 ) -> Box<dyn Turns<V> + 'p> {
-    let (mut bins, batch, backlog, values): (Bins, _, _, _) = Default::default();
-    bins.reset_for_items(placement.members, courier.batch_len, WIDTH + size_of::<V>());
-    let applier = Applier::<T, V, _, WIDTH> { local, apply, batch, done: 0, backlog, values };
-    Box::new(Phase { placement, bins, courier, applier })
+    let size = WIDTH + size_of::<V>();
+    let (bins, (batch, backlog, values)) =
+        (Bins::new(placement, courier.batch_len / size), Default::default());
+    let hoards = courier.round.team.is_crowded();
+    let applier = Applier::<T, V, _, WIDTH> {
+        local,
+        apply,
+        batch,
+        done: 0,
+        backlog,
+        backlog_len: 0,
+        hoards,
+        values,
+    };
+    Box::new(Phase { items: Box::new_uninit_slice(bins.capacity() * size), bins, courier, applier })
 }
 
 /// Runs the phase on this member's part.
@@ -229,15 +271,12 @@ pub(super) fn run<T, V: Element, R>(
 ) -> Result<R> {
     let wide = placement.indices(0).len() > u32::MAX as usize;
     let begin = if wide { begin::<T, V, 8> } else { begin::<T, V, 4> };
+    let notes = Box::new(Notes { indices: [0; _], upcoming: [local.as_ptr().cast(); _] });
     let phase = begin(Courier::begin(round)?, placement, local, apply);
-    let mut notes = Vec::with_capacity(ABREAST);
-    let start: *mut Note<V> = notes.as_mut_ptr();
-    let mut updates =
-        Updates { len: placement.len, next: start, end: start.wrapping_add(ABREAST), phase };
+    let values = bytemuck::zeroed_box();
+    let mut updates = Updates { len: placement.len, noted: 0, notes, values, phase };
     let result = body(&mut updates);
-    // SAFETY: `push` wrote the notes, and checked their indices.
-    unsafe {
-        notes.set_len(updates.next.offset_from_unsigned(start));
-        updates.phase.finish(&notes).map(|()| result)
-    }
+    let Updates { noted, mut notes, values, phase, .. } = updates;
+    // SAFETY: the indices were checked as they were noted.
+    unsafe { phase.finish(&mut notes.indices[..noted], &values[..noted]) }.map(|()| result)
 }

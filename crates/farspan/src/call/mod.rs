@@ -8,9 +8,6 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 pub(crate) use pool::{Pool, serve, start_worker};
 pub(crate) use task::Task;
 pub use task::finish;
@@ -19,12 +16,8 @@ use crate::engine::{Engine, Envelope, IN_FAST_BODY, Rest, SlotId, Topic};
 use crate::error::panic_message;
 use crate::objects::Value;
 use crate::os::Code;
-use crate::{Activity, Error, Locale, Op, Result, Team, job};
-
-/// A value that can travel between locales: anything that serde can write and read back.
-pub trait Wire: Serialize + DeserializeOwned + Send + 'static {}
-
-impl<T: Serialize + DeserializeOwned + Send + 'static> Wire for T {}
+use crate::wire::{decode, encode};
+use crate::{Activity, Error, Locale, Op, Result, Team, Wire, job};
 
 /// Decodes the arguments, runs a body (given as its address) with any per-locale value, and encodes the
 /// result.
@@ -41,23 +34,6 @@ const FAILED: u64 = 2;
 const WINDOW: usize = 16 << 20;
 const CHARGE: usize = 64 << 10;
 const FAST_CHARGE: usize = 2 << 10;
-
-pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    let failed =
-        |error| Error::Call(format!("cannot encode a {}: {error}", std::any::type_name::<T>()));
-    postcard::to_stdvec(value).map_err(failed)
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    postcard::from_bytes(bytes).map_err(|error| {
-        let why = crate::array::take_decoding_failure().unwrap_or_else(|| error.to_string());
-        Error::Call(format!(
-            "{} cannot decode a {}: {why}",
-            job::get().name(job::get().here),
-            std::any::type_name::<T>()
-        ))
-    })
-}
 
 /// A call that this locale made.
 pub(crate) struct Outstanding {

@@ -101,6 +101,16 @@ impl Engine {
 
     /// Sends what is waiting and handles what has arrived. Returns whether anything happened.
     pub fn poll(&mut self) -> bool {
+        let active = self.poll_without_answering();
+        if active {
+            self.flush();
+        }
+        active
+    }
+
+    /// The same, but answers stay in the outboxes until the next flush.
+    #[inline(always)]
+    fn poll_without_answering(&mut self) -> bool {
         let mut active = self.flush();
         let inbox = self.node.inbox;
         let mut packets = 0;
@@ -121,12 +131,12 @@ impl Engine {
         active |= packets > 0;
         if active {
             self.release_dropped();
-            self.flush();
             self.wake_watchers();
         }
         active
     }
 
+    #[inline(always)]
     fn poll_network(&mut self) -> bool {
         let mut events = std::mem::take(&mut self.events);
         let active =

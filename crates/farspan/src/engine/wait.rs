@@ -64,7 +64,7 @@ struct Pace {
     last_event: Instant,
     patience: Duration,
     /// A long yield then goes to another locale, which may be the one that is awaited.
-    oversubscribed: bool,
+    crowded: bool,
     habits: Habits,
     /// Whether this thread was counted as running a call.
     left_pool: bool,
@@ -74,12 +74,12 @@ impl Pace {
     fn begin(engine: &mut Engine) -> Pace {
         let (now, mut habits) = (Instant::now(), HABITS.get());
         habits.sleepy_waits = habits.sleepy_waits.saturating_sub(1);
-        let oversubscribed = engine.watchdog.oversubscribed;
+        let crowded = engine.watchdog.crowded;
         Pace {
             began: now,
             last_event: now,
-            oversubscribed,
-            patience: if oversubscribed { MOST_PATIENCE } else { PATIENCE },
+            crowded,
+            patience: if crowded { MOST_PATIENCE } else { PATIENCE },
             habits,
             left_pool: engine.block_worker(),
         }
@@ -92,7 +92,7 @@ impl Pace {
         let (taken, habits) = (before.elapsed(), &mut self.habits);
 
         habits.sharing = if taken > SHARED_YIELD { 64 } else { habits.sharing.saturating_sub(1) };
-        if taken > COSTLY_YIELD && !self.oversubscribed {
+        if taken > COSTLY_YIELD && !self.crowded {
             habits.penalty = (2 * habits.penalty + 2).min(256);
             habits.sleepy_waits = habits.penalty;
         } else {
@@ -115,36 +115,34 @@ impl Shared {
 
 impl Guard<'_> {
     /// Drives communication until `ready` gives a value.
-    #[inline]
+    #[inline(always)]
     pub fn wait<T>(self, rest: Rest, mut ready: impl FnMut(&mut Engine) -> Option<T>) -> T {
-        self.wait_at_most(Duration::MAX, rest, &mut ready).expect("the wait has no limit")
+        let mut found = None;
+        self.wait_at_most(Duration::MAX, rest, &mut |engine| {
+            found = ready(engine);
+            found.is_some()
+        });
+        found.expect("the wait has no limit")
     }
 
     /// Waits for a slot and frees it.
+    #[inline(always)]
     pub fn wait_for(self, slot: SlotId) -> Slot {
         self.wait(Rest::Until(slot), |engine| engine.slots.take(slot))
     }
 
-    #[inline]
-    pub fn wait_at_most<T>(
-        self,
+    /// Drives communication until `ready` says so or the time is up, and returns which.
+    pub fn wait_at_most(
+        mut self,
         limit: Duration,
         rest: Rest,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Option<T> {
-        let mut found = None;
-        self.drive(limit, rest, &mut |engine| {
-            found = ready(engine);
-            found.is_some()
-        });
-        found
-    }
-
-    fn drive(mut self, limit: Duration, rest: Rest, ready: &mut dyn FnMut(&mut Engine) -> bool) {
+        ready: &mut dyn FnMut(&mut Engine) -> bool,
+    ) -> bool {
         let shared = self.shared;
-        self.flush();
+        let sent = self.flush();
         if ready(&mut self) {
-            return self.depart();
+            self.depart();
+            return true;
         }
         // A neighbour's answer often comes in less time than it takes to read the clock twice.
         let brisk = self.network.is_none()
@@ -152,29 +150,49 @@ impl Guard<'_> {
             && HABITS.get().sharing == 0;
         for _ in 0..if brisk { 4 * POLLS } else { 0 } {
             if self.poll() && ready(&mut self) {
-                return self.depart();
+                self.depart();
+                return true;
             }
         }
         let mut pace = Pace::begin(&mut self);
         let mut now = pace.began;
         self.attend(now);
         let mut engine = self;
+        // Those who must answer need a turn first.
+        if pace.crowded && sent {
+            drop(engine);
+            now = pace.give_way();
+            engine = shared.lock_politely();
+        }
         loop {
             // Reading the clock costs as much as a poll, or more.
             let mut active = false;
             let polls = if pace.habits.sharing > 0 { 1 } else { POLLS };
-            let done = (0..polls).any(|_| {
-                active |= engine.poll();
-                ready(&mut engine)
-            });
+            let mut done = false;
+            for poll in 0..polls {
+                let happened = engine.poll_without_answering();
+                // In a crowd every message takes time from all, so if the wait ends here, answers leave with whatever
+                // the program sends next.
+                if happened && !pace.crowded {
+                    engine.flush();
+                }
+                active |= happened;
+                done = (happened || poll == 0 || matches!(rest, Rest::WatchingMemory))
+                    && ready(&mut engine);
+                if done {
+                    break;
+                }
+            }
             if !done {
+                engine.flush();
                 let before = std::mem::replace(&mut now, Instant::now());
                 active |= engine.moved_data(polls, now - before, active);
             }
             if done || now - pace.began > limit {
                 HABITS.set(pace.habits);
                 engine.resume_worker(pace.left_pool);
-                return engine.depart();
+                engine.depart();
+                return done;
             }
             if active {
                 pace.last_event = now;

@@ -28,7 +28,7 @@ const BUSY_POLL: Duration = Duration::from_micros(40);
 pub(crate) struct Watchdog {
     alarm: &'static Alarm,
     /// Whether locales take turns on this one's CPUs.
-    pub(super) oversubscribed: bool,
+    pub(super) crowded: bool,
     /// When the timer fires, if that is soon.
     due: Option<Instant>,
     delay: Duration,
@@ -43,10 +43,10 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn new(alarm: &'static Alarm, oversubscribed: bool) -> Self {
+    pub fn new(alarm: &'static Alarm, crowded: bool) -> Self {
         Watchdog {
             alarm,
-            oversubscribed,
+            crowded,
             due: None,
             delay: SHORTEST,
             tick: SHORTEST,
@@ -124,7 +124,7 @@ impl Engine {
         let watchdog = &mut self.watchdog;
         watchdog.delay = match watchdog.due {
             Some(due) if due > now + watchdog.delay / 3 => return,
-            _ if watchdog.oversubscribed => TURNS,
+            _ if watchdog.crowded => TURNS,
             Some(_) => LONGEST.min(2 * watchdog.delay),
             None => SHORTEST,
         };

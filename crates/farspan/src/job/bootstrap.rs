@@ -21,6 +21,7 @@ struct Card {
     sharing_domain: String,
     /// The CPUs that it may use: how many, and a digest of which.
     cpus: (usize, u64),
+    crowded: Option<bool>,
     transport: Transport,
     address: NodeAddress,
     build: u64,
@@ -47,7 +48,10 @@ pub(super) fn exchange<T: Wire>(starter: &mut Client, value: &T) -> Result<Vec<T
 }
 
 fn members(cards: &[Card]) -> Result<Vec<Member>> {
-    let mut nodes = HashMap::new();
+    let (mut nodes, mut hosts, mut rivals) = (HashMap::new(), HashMap::new(), HashMap::new());
+    for card in cards {
+        *rivals.entry((&card.host, card.cpus)).or_insert(0) += 1;
+    }
     let mut members = Vec::new();
     for (locale, card) in cards.iter().enumerate() {
         let Card { release, transport, .. } = &cards[0];
@@ -64,7 +68,12 @@ fn members(cards: &[Card]) -> Result<Vec<Member>> {
             Transport::Fabric => locale,
         };
         let node = *nodes.entry((&card.host, &card.sharing_domain, group)).or_insert(locale);
+        let first = *hosts.entry(&card.host).or_insert(locale);
         members.push(Member {
+            crowded_host: card
+                .crowded
+                .unwrap_or(rivals[&(&card.host, card.cpus)] > card.cpus.0)
+                .then_some(first),
             host: card.host.clone(),
             process: card.address.process,
             node,
@@ -89,6 +98,7 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
         host: farspan_host::hostname(),
         sharing_domain: os::sharing_domain(),
         cpus: (os::cpus(), os::cpu_digest()),
+        crowded: settings.crowded,
         transport: settings.transport,
         address: node.address(alarm),
         build: Code::get().build,
@@ -116,8 +126,7 @@ pub(super) fn join(mut starter: Client) -> Result<(Job, &'static Alarm)> {
             "all {locales} locales share memory, so libfabric is not loaded; atomics by CPU"
         ));
     }
-    let rivals = cards.iter().filter(|other| (&other.host, other.cpus) == (&card.host, card.cpus));
-    let watchdog = Watchdog::new(alarm, rivals.count() > card.cpus.0);
+    let watchdog = Watchdog::new(alarm, members[here].crowded_host.is_some());
     let job = Job {
         here,
         members,

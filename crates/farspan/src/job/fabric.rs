@@ -252,8 +252,13 @@ mod tests {
 
     #[test]
     fn a_locale_with_another_release_is_named() {
-        let members =
-            ["a", "b", "c"].map(|host| Member { host: host.into(), process: 1, node: 0, build: 0 });
+        let members = ["a", "b", "c"].map(|host| Member {
+            host: host.into(),
+            process: 1,
+            node: 0,
+            crowded_host: None,
+            build: 0,
+        });
         let mut offers = [offer(&[]), offer(&[]), offer(&[])];
         assert!(check_versions(&offers, &members).is_ok());
         offers[2].version = "1.17".into();

@@ -41,6 +41,7 @@ pub(crate) fn init() -> Result<()> {
             "Farspan runs only once in a process; in tests, use farspan::test",
         ));
     }
+    os::keep_freed_buffers();
     let (job, alarm) = bootstrap::join(Client::join().map_err(start_error)?)?;
     let job = JOB.get_or_init(|| job);
 

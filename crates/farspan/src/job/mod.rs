@@ -31,6 +31,8 @@ pub(crate) struct Member {
     pub process: u32,
     /// Equal for locales that share memory.
     pub node: usize,
+    /// The first locale on its host, if it takes turns with others on its CPUs.
+    pub crowded_host: Option<usize>,
     /// Equal for locales that run the same binary.
     pub build: u64,
 }

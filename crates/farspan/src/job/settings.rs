@@ -27,6 +27,8 @@ pub(crate) struct Settings {
     pub provider: Option<String>,
     pub interface: Option<String>,
     pub atomics: Atomics,
+    /// Whether locales take turns on their CPUs, if that is not to be worked out.
+    pub crowded: Option<bool>,
     pub verbosity: u8,
     pub stats: bool,
     pub memory: Option<u64>,
@@ -69,6 +71,10 @@ impl Settings {
             provider: text("FARSPAN_PROVIDER"),
             interface: text("FARSPAN_INTERFACE"),
             atomics: choice("FARSPAN_ATOMICS", &atomics)?,
+            crowded: choice(
+                "FARSPAN_CROWDED",
+                &[("auto", None), ("0", Some(false)), ("1", Some(true))],
+            )?,
             verbosity: number("FARSPAN_VERBOSE", "0, 1 or 2")?.unwrap_or(0),
             stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
             memory: number("FARSPAN_MEMORY", "a number of bytes")?,

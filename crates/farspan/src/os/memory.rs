@@ -158,3 +158,19 @@ pub(crate) fn private_resident_bytes() -> u64 {
     };
     pages(1).saturating_sub(pages(2)) * page_size() as u64
 }
+
+/// Makes glibc keep up to 32 MiB of freed memory, as it does in any program once that has freed a block of
+/// half the size. Otherwise it returns each long message's buffer to the system, and the page faults of the
+/// next one cost many times its copying. A program's own `mallopt` settings prevail.
+pub(crate) fn keep_freed_buffers() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+}
+
+/// Returns freed memory to the system.
+pub(crate) fn release_freed_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

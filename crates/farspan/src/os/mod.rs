@@ -7,7 +7,10 @@ mod memory;
 
 pub(crate) use alarm::{Alarm, Source, prefer_this_thread};
 pub(crate) use code::Code;
-pub(crate) use memory::{Mapping, SharedFile, page_size, private_resident_bytes};
+pub(crate) use memory::{
+    Mapping, SharedFile, keep_freed_buffers, page_size, private_resident_bytes,
+    release_freed_buffers,
+};
 
 use std::fs::{self, File};
 use std::io;

@@ -129,11 +129,8 @@ fn reserve(len: usize, private: bool) -> Result<Reservation, Refusal> {
             Err(_)
                 if lingering && len as u64 <= memory_limit() && began.elapsed() < WAIT_FOR_FREE =>
             {
-                job::engine().wait_at_most(
-                    Duration::from_millis(1),
-                    Rest::Watching,
-                    |_| None::<()>,
-                );
+                job::engine()
+                    .wait_at_most(Duration::from_millis(1), Rest::Watching, &mut |_| false);
             }
             Err(available) => {
                 return Err(Refusal::Budget {

@@ -153,6 +153,7 @@ impl Remote<'_> {
     }
 
     /// Writes or reads elements with gaps between them.
+    #[inline(always)]
     pub unsafe fn transfer(
         self,
         way: Direction,
@@ -346,24 +347,22 @@ impl Group {
         }
     }
 
-    /// Gets elements of `size` bytes (at most [`PACK_LIMIT`]) from a part on another node. Each piece has
-    /// their indices, and the buffer for them.
+    /// Gets elements of `size` bytes (at most [`PACK_LIMIT`]) from a part on another node.
     ///
     /// # Safety
     /// As for [`add`](Self::add).
-    pub unsafe fn add_gather<'i>(
+    pub unsafe fn add_gather(
         &mut self,
         start: Remote<'_>,
         size: usize,
-        pieces: impl Iterator<Item = (&'i [[u8; 4]], *mut u8)>,
+        indices: &[[u8; 4]],
+        to: *mut u8,
     ) {
         let (job, target) = (job::get(), start.target());
+        job.count(Activity::Get, target.locale, size * indices.len());
         let mut engine = job.engine.lock();
-        for (indices, to) in pieces {
-            job.count(Activity::Get, target.locale, size * indices.len());
-            // SAFETY: passed on to the caller.
-            unsafe { engine.pack_gather(target, size, indices, to) };
-        }
+        // SAFETY: passed on to the caller.
+        unsafe { engine.pack_gather(target, size, indices, to) };
         self.added(engine, Some(target.locale));
     }
 
@@ -384,6 +383,7 @@ impl Group {
     }
 
     /// Waits for the group, if it is watched.
+    #[inline(always)]
     pub fn wait(self) {
         let Some(slot) = self.slot else { return };
         let mut engine = job::engine();

@@ -3,48 +3,22 @@
 use std::any::type_name;
 use std::borrow::Cow;
 
-use std::marker::PhantomData;
-
 use bytemuck::Pod;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::round::{Cargo, Round};
 use super::schedule::{Action, Step};
 use super::{Body, Team, mix};
-use crate::call::{decode, encode};
 use crate::engine::Lent;
-use crate::{Result, Wire};
-
-/// Plain data that travels as its bytes.
-struct Plain<T>(Vec<T>);
-
-impl<T: Pod> Serialize for Plain<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(bytemuck::cast_slice(&self.0))
-    }
-}
-
-impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Bytes<T>(PhantomData<T>);
-        impl<T: Pod> de::Visitor<'_> for Bytes<T> {
-            type Value = Plain<T>;
-            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str("bytes")
-            }
-            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Plain<T>, E> {
-                Ok(Plain(bytemuck::pod_collect_to_vec(bytes)))
-            }
-        }
-        deserializer.deserialize_bytes(Bytes(PhantomData))
-    }
-}
+use crate::wire::{decode, encode};
+use crate::{Plain, Result, Wire};
 
 /// No bytes means no value.
+#[inline]
 fn pack<T: Wire>(value: Option<&T>) -> Result<Cow<'static, [u8]>> {
     value.map_or(Ok(Vec::new()), |value| encode(&(true, value))).map(Cow::Owned)
 }
 
+#[inline]
 fn unpack<T: Wire>(body: Body) -> Result<Option<T>> {
     if body.is_empty() {
         Ok(None)

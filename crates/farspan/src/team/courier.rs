@@ -3,7 +3,8 @@
 //! Batches shrink as the team grows, and a sender has only a few under way to each member, so the phase's
 //! memory does not depend on how much is pushed.
 
-use super::bins::Bins;
+use std::borrow::Cow;
+
 use super::post::Letter;
 use super::round::{FIRST_TAG, Round};
 use crate::engine::MAX_INLINE;
@@ -26,9 +27,13 @@ const RECEIPT: u16 = FIRST_TAG + 2;
 /// What applies a member's batches.
 pub(crate) trait Sink {
     /// Applies a batch, or keeps a few for later.
-    fn take(&mut self, batch: Vec<u8>) -> Result<()>;
+    fn take(&mut self, batch: Cow<'_, [u8]>) -> Result<()>;
     /// Applies those that it has kept.
     fn catch_up(&mut self) {}
+    /// Whether it would rather keep them than use a wait to apply them. Members must agree.
+    fn hoards(&self) -> bool {
+        false
+    }
 }
 
 /// What has passed between this member and another.
@@ -74,16 +79,16 @@ impl<'p> Courier<'p> {
     }
 
     /// Sends a batch to the member with this rank, and takes those that have come.
-    pub fn ship(&mut self, rank: usize, batch: Vec<u8>, sink: &mut dyn Sink) {
+    pub fn ship(&mut self, rank: usize, batch: &[u8], sink: &mut dyn Sink) {
         if self.failure.is_none() {
             self.failure =
                 self.send(rank, batch, false, sink).and_then(|()| self.serve_arrived(sink)).err();
         }
     }
 
-    fn send(&mut self, rank: usize, batch: Vec<u8>, last: bool, sink: &mut dyn Sink) -> Result<()> {
+    fn send(&mut self, rank: usize, batch: &[u8], last: bool, sink: &mut dyn Sink) -> Result<()> {
         if rank == self.round.team.rank {
-            return self.hand_over(batch, sink);
+            return self.hand_over(batch.into(), sink);
         }
         while self.accounts[rank].under_way >= self.window {
             self.serve_next(sink)?;
@@ -100,7 +105,7 @@ impl<'p> Courier<'p> {
         Ok(())
     }
 
-    fn hand_over(&self, batch: Vec<u8>, sink: &mut dyn Sink) -> Result<()> {
+    fn hand_over(&self, batch: Cow<'_, [u8]>, sink: &mut dyn Sink) -> Result<()> {
         sink.take(batch).map_err(|error| self.round.team.blame(&error))
     }
 
@@ -110,7 +115,7 @@ impl<'p> Courier<'p> {
             self.accounts[rank].under_way -= usize::from(letter.body.into_bytes()[0]);
             return Ok(());
         }
-        self.hand_over(letter.body.into_bytes(), sink)?;
+        self.hand_over(letter.body.into_bytes().into(), sink)?;
         self.accounts[rank].taken += 1;
         if letter.tag == RECORDED_BATCH {
             let count = std::mem::take(&mut self.accounts[rank].taken) as u8;
@@ -124,7 +129,9 @@ impl<'p> Courier<'p> {
     }
 
     fn serve_next(&mut self, sink: &mut dyn Sink) -> Result<()> {
-        sink.catch_up();
+        if !sink.hoards() {
+            sink.catch_up();
+        }
         self.serve(self.round.receive(job::engine(), |letter| letter.tag >= FIRST_TAG)?, sink)
     }
 
@@ -137,13 +144,17 @@ impl<'p> Courier<'p> {
         Ok(())
     }
 
-    /// Ships what is left in `bins`, and serves the others until everything of everyone's has been applied.
-    pub fn finish(mut self, bins: &mut Bins, sink: &mut dyn Sink) -> Result<()> {
+    /// Ships the `rest` for each rank, and serves the others until everything of everyone's has been applied.
+    pub fn finish<'r>(
+        mut self,
+        rest: &dyn Fn(usize) -> &'r [u8],
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
         let (size, here) = (self.round.team.size(), self.round.team.rank);
         self.round.team.phase.set(None);
         self.failure.take().map_or(Ok(()), Err)?;
         for rank in (1..=size).map(|step| (here + step) % size) {
-            let batch = bins.take(rank);
+            let batch = rest(rank);
             if !batch.is_empty() || self.accounts[rank].unrecorded > 0 {
                 self.send(rank, batch, true, sink)?;
             }
@@ -152,6 +163,9 @@ impl<'p> Courier<'p> {
             while self.accounts[rank].under_way > 0 {
                 self.serve_next(sink)?;
             }
+        }
+        if sink.hoards() {
+            self.round.meet_serving(Some(&mut |letter| self.serve(letter, sink)))?;
         }
         // Others may leave as soon as they have their receipts, so from here on nothing is kept.
         sink.catch_up();
@@ -163,7 +177,7 @@ impl<'p> Courier<'p> {
 struct Prompt<'s>(&'s mut dyn Sink);
 
 impl Sink for Prompt<'_> {
-    fn take(&mut self, batch: Vec<u8>) -> Result<()> {
+    fn take(&mut self, batch: Cow<'_, [u8]>) -> Result<()> {
         self.0.take(batch).map(|()| self.0.catch_up())
     }
 }

@@ -1,23 +1,24 @@
 //! A phase in which members push items of any type to each other, and each applies those that are for it.
 
 use std::any::type_name;
+use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use super::Team;
-use super::bins::Bins;
+
 use super::courier::{Courier, Sink};
 use super::round::Round;
-use crate::{Error, Result, Wire};
+use crate::{Error, Result, Wire, wire};
 
-/// The longest encoded item that shares a batch with others.
+/// A batch that has less room than this is sent.
 const SHORT_ITEM: usize = 512;
 
 /// Takes the items of a [`Team::exchange`], which has an example.
 pub struct Outbox<'p, V> {
-    bins: Bins,
+    /// By rank.
+    batches: Vec<Vec<u8>>,
     courier: Courier<'p>,
     sink: &'p mut dyn Sink,
-    short: [u8; SHORT_ITEM],
     items: PhantomData<fn(V)>,
 }
 
@@ -28,32 +29,30 @@ impl<V: Wire> Outbox<'_, V> {
     pub fn push(&mut self, rank: usize, item: V) {
         let team = self.courier.round.team;
         team.locale(rank);
+        let batch = &mut self.batches[rank];
         // The mark gives even an empty item a length.
-        let item = (true, item);
-        let batch = if let Ok(bytes) = postcard::to_slice(&item, &mut self.short) {
-            // SAFETY: the rank was checked, the bytes are within reach, and a full bin is emptied at once.
-            let full = unsafe {
-                let copy = |_, (), to: *mut u8| to.copy_from(bytes.as_ptr(), bytes.len());
-                self.bins.push::<1, _>(bytes.len(), |_| (rank, ()), copy)
-            };
-            if !full {
-                return;
-            }
-            Ok(self.bins.take(rank))
-        } else {
-            crate::call::encode(&item)
-        };
-        match batch {
-            Ok(batch) => self.courier.ship(rank, batch, self.sink),
-            Err(error) => self.courier.failure = Some(team.blame(&error)),
+        if let Err(error) = wire::append(&(true, item), batch) {
+            self.courier.failure = Some(team.blame(&error));
+        } else if batch.len() + SHORT_ITEM > self.courier.batch_len {
+            self.ship(rank);
         }
+    }
+
+    #[cold]
+    fn ship(&mut self, rank: usize) {
+        // It is taken out first, in case applying an item panics.
+        let mut batch = std::mem::take(&mut self.batches[rank]);
+        self.courier.ship(rank, &batch, self.sink);
+        batch.clear();
+        batch.shrink_to(self.courier.batch_len);
+        self.batches[rank] = batch;
     }
 }
 
 struct Decoder<V, F>(F, PhantomData<V>);
 
 impl<V: Wire, F: FnMut(V)> Sink for Decoder<V, F> {
-    fn take(&mut self, batch: Vec<u8>) -> Result<()> {
+    fn take(&mut self, batch: Cow<'_, [u8]>) -> Result<()> {
         let mut rest = &batch[..];
         while !rest.is_empty() {
             let item;
@@ -99,11 +98,10 @@ impl Round<'_> {
         apply: impl FnMut(V),
         body: impl FnOnce(&mut Outbox<'_, V>) -> R,
     ) -> Result<R> {
-        let (courier, mut bins) = (Courier::begin(self)?, Bins::default());
-        bins.reset(self.team.size(), courier.batch_len, SHORT_ITEM);
+        let (courier, batches) = (Courier::begin(self)?, vec![Vec::new(); self.team.size()]);
         let sink = &mut Decoder(apply, PhantomData);
-        let mut outbox = Outbox { bins, courier, sink, short: [0; _], items: PhantomData };
+        let mut outbox = Outbox { batches, courier, sink, items: PhantomData };
         let result = body(&mut outbox);
-        outbox.courier.finish(&mut outbox.bins, outbox.sink).map(|()| result)
+        outbox.courier.finish(&|rank| &outbox.batches[rank], outbox.sink).map(|()| result)
     }
 }

@@ -1,7 +1,7 @@
 //! Teams: ordered sets of locales that make collective calls together.
 
 pub(crate) mod all_to_all;
-pub(crate) mod bins;
+
 mod collectives;
 pub(crate) mod courier;
 pub(crate) mod exchange;
@@ -52,6 +52,8 @@ pub struct Team {
     members: Arc<[usize]>,
     rank: usize,
     schedule: Schedule,
+    /// Whether some member takes turns with other locales on its CPUs.
+    crowded: bool,
     /// How many collectives it has begun. The engine reads it to answer probes.
     sequence: Arc<AtomicU64>,
     /// The name of the phase that it is in, if other collectives must wait for that to end.
@@ -82,7 +84,10 @@ impl Team {
             .iter()
             .position(|&member| member == job.here)
             .expect("a locale is in its own teams");
-        let nodes: Vec<_> = members.iter().map(|&member| job.members[member].node).collect();
+        let about = members.iter().map(|&member| &job.members[member]);
+        let crowded = about.clone().any(|member| member.crowded_host.is_some());
+        let nodes: Vec<_> =
+            about.map(|member| member.crowded_host.unwrap_or(member.node)).collect();
         let sequence = Arc::default();
         let teams = &mut job.engine.lock().post.teams;
         teams.retain(|_, team| team.strong_count() > 0);
@@ -92,7 +97,8 @@ impl Team {
             family,
             members,
             rank,
-            schedule: Schedule::new(&nodes, rank),
+            schedule: Schedule::new(&nodes, rank, crowded),
+            crowded,
             sequence,
             phase: Cell::new(None),
             alias: Cell::new(None),
@@ -145,6 +151,10 @@ impl Team {
     /// The other ranks, from the next one round, so that not all turn to the same one at once.
     pub(crate) fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (self.rank + 1..self.size()).chain(0..self.rank)
+    }
+
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.crowded
     }
 
     /// Whether another member shares this locale's memory.

@@ -24,17 +24,19 @@ pub(crate) struct Letter {
 pub(crate) enum Body {
     Bytes(Vec<u8>),
     /// Long contents that are still with the sender, and the family of its team.
-    Loan(Loan, u64),
+    Loan(Box<(Loan, u64)>),
 }
 
 impl Body {
+    #[inline]
     fn len(&self) -> usize {
         match self {
             Body::Bytes(bytes) => bytes.len(),
-            Body::Loan(loan, _) => loan.len(),
+            Body::Loan(loan) => loan.0.len(),
         }
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -46,7 +48,7 @@ impl Body {
         unsafe {
             match self {
                 Body::Bytes(bytes) => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
-                Body::Loan(loan, _) => loan.fetch(to),
+                Body::Loan(loan) => loan.0.fetch(to),
             }
         }
     }
@@ -96,6 +98,7 @@ pub(crate) struct Post {
 }
 
 impl Post {
+    #[inline(always)]
     pub fn receive(&mut self, from: usize, [team, place, signature]: [u64; 3], body: Body) {
         self.letters.push_back(Letter {
             from,
@@ -121,7 +124,7 @@ impl Engine {
     /// The bytes are the family of the sender's team, and the terms.
     pub fn receive_loan(&mut self, from: usize, words: [u64; 3], bytes: &[u8]) {
         let [family, terms @ ..]: [u64; 6] = bytemuck::pod_read_unaligned(bytes);
-        self.post.receive(from, words, Body::Loan(Loan::new(from, terms), family));
+        self.post.receive(from, words, Body::Loan(Box::new((Loan::new(from, terms), family))));
         self.refuse_loans();
     }
 
@@ -133,7 +136,7 @@ impl Engine {
     /// Ends the loans that nobody will ask for, since their lenders wait.
     fn refuse_loans(&mut self) {
         let Post { letters, failures, .. } = &mut self.post;
-        let is_useless = |letter: &Letter| matches!(&letter.body, Body::Loan(_, family) if failures.contains_key(family));
+        let is_useless = |letter: &Letter| matches!(&letter.body, Body::Loan(loan) if failures.contains_key(&loan.1));
         while let Some(letter) =
             letters.iter().position(is_useless).and_then(|at| letters.remove(at))
         {

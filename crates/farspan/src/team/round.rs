@@ -56,12 +56,6 @@ impl Cargo for Empty {
 /// Takes letters that arrive during a sweep with a tag of the collective's own.
 pub(crate) type Serve<'s> = Option<&'s mut dyn FnMut(Letter) -> Result<()>>;
 
-enum Found {
-    Letter(Letter),
-    Disagreement(Letter),
-    Failure(String),
-}
-
 impl Round<'_> {
     fn describe(&self) -> String {
         if let Some(alias) = self.team.alias.get() {
@@ -143,39 +137,46 @@ impl Round<'_> {
         Ok(())
     }
 
-    #[inline]
-    fn find(&self, engine: &mut Engine, wanted: &impl Fn(&Letter) -> bool) -> Option<Found> {
+    /// Whether something has come: a letter of this collective that is `wanted` or that disagrees, which is
+    /// then put in `found`, or word of a failure.
+    #[inline(always)]
+    fn find(
+        &self,
+        engine: &mut Engine,
+        wanted: &impl Fn(&Letter) -> bool,
+        found: &mut Option<Letter>,
+    ) -> bool {
         let post = &mut engine.post;
-        if let Some(why) = post.failures.get(&self.team.family) {
-            return Some(Found::Failure(why.clone()));
+        if !post.failures.is_empty() && post.failures.contains_key(&self.team.family) {
+            return true;
         }
-        let ours =
-            |letter: &Letter| letter.team == self.team.id && letter.sequence == self.sequence;
-        let place = post
-            .letters
-            .iter()
-            .position(|it| ours(it) && (it.signature != self.signature || wanted(it)))?;
-        let letter =
-            if place == 0 { post.letters.pop_front() } else { post.letters.remove(place) }?;
-        Some(if letter.signature == self.signature || letter.tag == MISMATCH {
-            Found::Letter(letter)
-        } else {
-            Found::Disagreement(letter)
-        })
+        let matters = |it: &Letter| {
+            it.team == self.team.id
+                && it.sequence == self.sequence
+                && (it.signature != self.signature || wanted(it))
+        };
+        match post.letters.iter().position(matters) {
+            None => return false,
+            Some(0) => *found = post.letters.pop_front(),
+            Some(place) => *found = post.letters.remove(place),
+        }
+        true
     }
 
-    #[inline]
-    fn accept(&self, found: Found) -> Result<Letter> {
+    #[inline(always)]
+    fn accept(&self, found: Option<Letter>) -> Result<Letter> {
         match found {
-            Found::Letter(letter) if letter.tag != MISMATCH => Ok(letter),
-            trouble => self.resolve(trouble),
+            Some(letter) if letter.signature == self.signature && letter.tag != MISMATCH => {
+                Ok(letter)
+            }
+            trouble => Err(self.explain(trouble)),
         }
     }
 
     #[cold]
-    fn resolve(&self, trouble: Found) -> Result<Letter> {
+    fn explain(&self, trouble: Option<Letter>) -> Error {
         match trouble {
-            Found::Letter(theirs) => {
+            Some(theirs) if theirs.tag == MISMATCH => {
                 let mut both = [
                     self.whereabouts(),
                     String::from_utf8_lossy(&theirs.body.into_bytes()).into_owned(),
@@ -185,18 +186,21 @@ impl Round<'_> {
                 }
                 let [first, second] = both;
                 let why = format!("mismatched collectives: {first}, but {second}");
-                Err(self.team.fail(&format!("{why}; all members must make the same calls, on the same objects, with the same root")))
+                self.team.fail(&format!("{why}; all members must make the same calls, on the same objects, with the same root"))
             }
             // The sender cannot finish without us, so it is still there to put the two sides together.
-            Found::Disagreement(Letter { from: with, body, .. }) => {
+            Some(Letter { from: with, body, .. }) => {
                 drop(body);
-                let mut engine = job::engine();
+                let (mut engine, mut found) = (job::engine(), None);
                 let envelope =
                     post::envelope(self.team.id, self.sequence, MISMATCH, self.signature);
                 engine.send(with, envelope, self.whereabouts().into_bytes().into());
-                self.accept(engine.wait(Rest::Watching, |engine| self.find(engine, &|_| false)))
+                engine.wait(Rest::Watching, |engine| {
+                    self.find(engine, &|_| false, &mut found).then_some(())
+                });
+                self.explain(found)
             }
-            Found::Failure(why) => Err(Error::Collective(why)),
+            None => Error::Collective(job::engine().post.failures[&self.team.family].clone()),
         }
     }
 
@@ -206,37 +210,44 @@ impl Round<'_> {
         mut engine: Guard<'_>,
         wanted: impl Fn(&Letter) -> bool,
     ) -> Result<Option<Letter>> {
-        let found = self.find(&mut engine, &wanted);
+        let mut found = None;
+        let arrived = self.find(&mut engine, &wanted, &mut found);
         drop(engine);
-        found.map(|found| self.accept(found)).transpose()
+        arrived.then(|| self.accept(found)).transpose()
     }
 
     /// Waits for a letter of this collective that is `wanted`.
-    pub fn receive(
-        &self,
-        mut engine: Guard<'_>,
-        wanted: impl Fn(&Letter) -> bool,
-    ) -> Result<Letter> {
-        let (job, team) = (job::get(), self.team);
-        let wait = |engine: Guard<'_>, limit| {
-            engine.wait_at_most(limit, Rest::Watching, |e| self.find(e, &wanted))
-        };
+    #[inline(always)]
+    pub fn receive(&self, engine: Guard<'_>, wanted: impl Fn(&Letter) -> bool) -> Result<Letter> {
+        let mut found = None;
+        self.await_arrival(engine, &mut |engine| self.find(engine, &wanted, &mut found));
+        self.accept(found)
+    }
+
+    #[inline(always)]
+    fn await_arrival(&self, engine: Guard<'_>, arrived: &mut dyn FnMut(&mut Engine) -> bool) {
         // Members' times differ so that the first to ask can report for all.
-        let mut patience =
-            job.settings.stall + Duration::from_millis(20 * team.rank.min(500) as u64);
-        let mut waited = Duration::ZERO;
+        let patience =
+            job::get().settings.stall + Duration::from_millis(20 * self.team.rank.min(500) as u64);
+        if !engine.wait_at_most(patience, Rest::Watching, arrived) {
+            self.await_overdue(patience, arrived);
+        }
+    }
+
+    #[cold]
+    fn await_overdue(&self, mut waited: Duration, arrived: &mut dyn FnMut(&mut Engine) -> bool) {
+        let mut wait = |limit| job::engine().wait_at_most(limit, Rest::Watching, arrived);
         loop {
-            if let Some(found) = wait(engine, patience) {
-                return self.accept(found);
-            }
-            waited += patience;
             if self.probe() {
-                if let Some(found) = wait(job.engine.lock(), PROBE_TIME) {
-                    return self.accept(found);
+                if wait(PROBE_TIME) {
+                    return;
                 }
                 self.report_absentees(waited);
             }
-            (engine, patience) = (job.engine.lock(), waited);
+            if wait(waited) {
+                return;
+            }
+            waited *= 2;
         }
     }
 

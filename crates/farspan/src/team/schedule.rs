@@ -4,8 +4,14 @@
 //! The team is cut into units: runs of ranks on one node, or single ranks if all share a node. Each unit
 //! gathers *up* a binomial tree to its first rank; those ranks exchange *across* by recursive doubling; and
 //! the result goes back *down*. Every step joins two adjacent runs of ranks, so order is kept.
+//!
+//! Where locales take turns on CPUs, each step of a chain waits for a turn. There the trees are wide, and
+//! all of a host's ranks are one unit.
 
 use std::ops::Range;
+
+/// The branches at each level of a wide tree.
+const WIDE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Action {
@@ -33,8 +39,9 @@ pub(super) struct Schedule {
 
 impl Schedule {
     /// `nodes` has each member's node.
-    pub fn new(nodes: &[usize], rank: usize) -> Schedule {
-        let one_node = nodes.iter().all(|&node| node == nodes[0]);
+    pub fn new(nodes: &[usize], rank: usize, wide: bool) -> Schedule {
+        let radix = if wide { WIDE } else { 2 };
+        let one_node = !wide && nodes.iter().all(|&node| node == nodes[0]);
         let starts: Vec<_> =
             (0..nodes.len()).filter(|&r| r == 0 || one_node || nodes[r] != nodes[r - 1]).collect();
         let ranks_of =
@@ -47,17 +54,23 @@ impl Schedule {
 
         let unit = starts.partition_point(|&start| start <= rank) - 1;
         let (first, end) = (ranks_of(unit).start, ranks_of(unit).end);
-        let span = if rank == first { usize::MAX } else { 1 << (rank - first).trailing_zeros() };
-        let sizes = (0..).map(|bit| 1 << bit).take_while(|&size| size < span && rank + size < end);
-        let mut children: Vec<_> =
-            sizes.map(|size| rank + size..end.min(rank + 2 * size)).collect();
+        let levels = || std::iter::successors(Some(1), |size| Some(size * radix));
+        let heads = |size: &usize| (rank - first).is_multiple_of(size * radix);
+        let mut children: Vec<_> = levels()
+            .take_while(|size| heads(size) && rank + size < end)
+            .flat_map(|size| {
+                (rank + size..end.min(rank + radix * size))
+                    .step_by(size)
+                    .map(move |child| child..end.min(child + size))
+            })
+            .collect();
         if rank == first && is_surplus(unit + 1) {
             children.push(ranks_of(unit + 1));
         }
         let parent = if rank == first {
             is_surplus(unit).then(|| starts[unit - 1])
         } else {
-            Some(rank - span)
+            levels().find(|size| !heads(size)).map(|size| rank - (rank - first) % (size * radix))
         };
 
         let with_child = |action| {
@@ -94,9 +107,9 @@ mod tests {
     use super::*;
 
     /// Runs an all-gather by the schedules, and returns what each rank has and the messages between nodes.
-    fn all_gather(nodes: &[usize]) -> (Vec<Vec<usize>>, usize) {
+    fn all_gather(nodes: &[usize], wide: bool) -> (Vec<Vec<usize>>, usize) {
         let schedules: Vec<_> =
-            (0..nodes.len()).map(|rank| Schedule::new(nodes, rank).steps).collect();
+            (0..nodes.len()).map(|rank| Schedule::new(nodes, rank, wide).steps).collect();
         let mut held: Vec<_> = (0..nodes.len()).map(|rank| vec![rank]).collect();
         let (mut next, mut sent, mut mail, mut crossings) =
             (vec![0; nodes.len()], vec![false; nodes.len()], HashMap::new(), 0);
@@ -122,7 +135,8 @@ mod tests {
                 (next[rank], sent[rank]) = (next[rank] + 1, false);
             }
         }
-        assert!(schedules.iter().all(|steps| steps.len() <= 2 * nodes.len().ilog2() as usize + 4));
+        let most = if wide { 6 } else { 2 } * nodes.len().ilog2() as usize + 4;
+        assert!(schedules.iter().all(|steps| steps.len() <= most));
         (held, crossings)
     }
 
@@ -135,10 +149,10 @@ mod tests {
                 let nodes: Vec<_> = (0..size)
                     .map(|_| (node += usize::from(rng.u32(..100) < chance), node).1)
                     .collect();
-                assert!(
-                    all_gather(&nodes).0.iter().all(|held| held.iter().copied().eq(0..size)),
-                    "{nodes:?}"
-                );
+                for wide in [false, true] {
+                    let held = all_gather(&nodes, wide).0;
+                    assert!(held.iter().all(|held| held.iter().copied().eq(0..size)), "{nodes:?}");
+                }
             }
         }
     }
@@ -146,6 +160,6 @@ mod tests {
     #[test]
     fn only_one_rank_of_a_node_uses_the_network() {
         let nodes: Vec<_> = (0..64).map(|rank| rank / 16).collect();
-        assert_eq!(all_gather(&nodes).1, 4 * 2);
+        assert_eq!(all_gather(&nodes, false).1, 4 * 2);
     }
 }

@@ -46,6 +46,7 @@ impl Network {
     }
 
     /// `head` has at most 32 bytes.
+    #[inline]
     pub fn try_send(
         &mut self,
         to: usize,
@@ -63,6 +64,7 @@ impl Network {
     }
 
     /// The sender and contents of `message`, if it is this job's and the next from its sender.
+    #[inline]
     pub fn admit<'m>(&mut self, message: &'m [u8]) -> Option<(usize, &'m [u8])> {
         let (from, number, packet) = open(self.token, message)?;
         let expected = self.received.get_mut(from)?;
@@ -75,6 +77,7 @@ impl Network {
     }
 
     /// The next packet from `from`, if it had arrived early.
+    #[inline]
     pub fn next_early(&mut self, from: usize) -> Option<Vec<u8>> {
         if self.early.is_empty() {
             return None;

@@ -98,6 +98,8 @@ impl Node {
         urgent: bool,
     ) -> io::Result<bool> {
         let here = self.here;
+        // An answer may be there already, and can be fetched while the fence below holds everything up.
+        crate::access::prefetch(self.inbox.ring.awaited().1);
         let (inbox, doorbell) = self.open(to)?;
         let sent = inbox.ring.push(here, head, body);
         if inbox.ring.must_wake(urgent || !sent) {

@@ -14,7 +14,7 @@ struct Padded<T>(T);
 
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Cell {
+pub struct Cell {
     /// One more than the number of the last packet written here.
     stamp: AtomicU32,
     contents: UnsafeCell<Contents>,
@@ -143,9 +143,15 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
         true
     }
 
-    fn next(&self) -> Option<(u32, &Cell)> {
+    /// The stamp that the next packet will have, and where.
+    #[inline]
+    pub fn awaited(&self) -> (u32, &Cell) {
         let number = Position::load(&self.consumed.0, Ordering::Relaxed).0;
-        let (stamp, cell) = (number.wrapping_add(1), &self.cells[number as usize % CELLS]);
+        (number.wrapping_add(1), &self.cells[number as usize % CELLS])
+    }
+
+    fn next(&self) -> Option<(u32, &Cell)> {
+        let (stamp, cell) = self.awaited();
         (cell.stamp.load(Ordering::Acquire) == stamp).then_some((stamp, cell))
     }
 

@@ -2,7 +2,7 @@
 
 use farspan::{Block, Cyclic, DistArray, Error, Grid, Mesh, Result, Rows, SharedArray, Team};
 
-use crate::{everywhere, job, jobs, own_memory, says};
+use crate::{crowded_or_not, everywhere, job, jobs, own_memory, says};
 
 fn draws(rank: usize, count: usize, len: usize, skewed: bool) -> impl Iterator<Item = usize> {
     let mut rng = fastrand::Rng::with_seed(rank as u64);
@@ -11,7 +11,7 @@ fn draws(rank: usize, count: usize, len: usize, skewed: bool) -> impl Iterator<I
 
 #[test]
 fn updates_and_gathers_match_a_plain_vector() {
-    everywhere(3, |team| {
+    crowded_or_not(3, |team| {
         for (layout, skewed) in
             [(Block(10_007), false), (Cyclic(10_007), true), (Rows(5, 7), false), (Block(2), true)]
         {
@@ -51,6 +51,25 @@ fn updates_and_gathers_match_a_plain_vector() {
     });
 }
 
+/// More than eight members are sorted another way, and there is more here than a crowd may hoard.
+#[test]
+fn a_larger_team_updates_and_gathers() {
+    job(9, "mixed").env("FARSPAN_CROWDED", "1").run(|team| {
+        let mut table = DistArray::<u64>::zeroed(team, Cyclic(1000))?;
+        table.update(
+            team,
+            |sum, term: [u64; 8]| *sum += term[7],
+            |updates| {
+                (0..100_000).for_each(|n| updates.push(n % 1000, [n as u64 % 1000; 8]));
+            },
+        )?;
+        let (wanted, mut found) = (|| draws(team.rank(), 5000, 1000, false), [0; 5000]);
+        table.read(team, |table| table.gather(wanted(), &mut found))?;
+        assert!(wanted().map(|i| 900 * i as u64).eq(found));
+        Ok(())
+    });
+}
+
 /// Values of each size make batches of another shape.
 #[test]
 fn updates_carry_values_of_any_size() {
@@ -75,7 +94,7 @@ fn updates_carry_values_of_any_size() {
 
 #[test]
 fn aggregation_stays_bounded_when_the_owner_is_slow() {
-    everywhere(3, |team| {
+    crowded_or_not(3, |team| {
         let mut table = DistArray::<u64>::zeroed(team, Block(3))?;
         team.all_to_all(&[[0u8; 70_000]; 3])?;
         let before = own_memory("VmHWM");

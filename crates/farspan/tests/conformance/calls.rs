@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
-use farspan::{AtomicArray, Block, Error, PerLocale, SharedArray, locale, on, on_fast};
+use farspan::{AtomicArray, Block, Error, PerLocale, Plain, SharedArray, locale, on, on_fast};
 
 use crate::{everywhere, from_first, own_memory, says, without_the_runtime};
 
@@ -39,6 +39,9 @@ fn arguments_and_results_have_any_size() {
             let back = on(locale(2), text.clone(), |text: String| text + "!").wait()?;
             assert!(back.strip_suffix('!') == Some(&text), "{len} bytes");
         }
+        let numbers: Vec<u64> = (0..64).map(|bit| 1 << bit).chain([0, u64::MAX]).collect();
+        let both = (1u8, Plain(numbers.clone()), numbers);
+        assert_eq!(on(locale(2), both.clone(), |both| both).wait()?, both);
         Ok(())
     });
 }

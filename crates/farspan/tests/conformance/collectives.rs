@@ -2,7 +2,7 @@
 
 use farspan::{Error, Result, Team};
 
-use crate::{everywhere, job, jobs, says};
+use crate::{crowded_or_not, job, jobs, says};
 
 /// Joining text is not commutative, so it shows any mistake in order.
 fn check_all(team: &Team) -> Result<()> {
@@ -43,7 +43,7 @@ fn check_all(team: &Team) -> Result<()> {
 
 #[test]
 fn collectives_work_on_teams_of_every_size() {
-    everywhere(7, |team| {
+    crowded_or_not(7, |team| {
         check_all(team)?;
         for cut in 1..=3 {
             let side = team.split(usize::from(team.rank() < cut), 100 - team.rank())?;
@@ -57,6 +57,11 @@ fn collectives_work_on_teams_of_every_size() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_crowd_needs_more_than_one_level_of_a_wide_tree() {
+    job(19, "shared").env("FARSPAN_CROWDED", "1").run(check_all);
 }
 
 #[test]

@@ -42,6 +42,13 @@ fn everywhere(locales: usize, program: impl Fn(&Team) -> Result<()>) {
     jobs(locales).for_each(|job| job.run(&program));
 }
 
+/// The same, both as if each locale had a CPU and as if they took turns, whichever is so here.
+fn crowded_or_not(locales: usize, program: impl Fn(&Team) -> Result<()>) {
+    for crowded in ["0", "1"] {
+        jobs(locales).for_each(|job| job.env("FARSPAN_CROWDED", crowded).run(&program));
+    }
+}
+
 /// The same for a program that runs on locale 0.
 fn from_first(locales: usize, program: impl Fn() -> Result<()>) {
     jobs(locales).for_each(|job| job.run_main(|| farspan::run(&program)));
