@@ -6,6 +6,8 @@ use farspan_nodes::fit::{Fit, GroupFit, Outcome};
 use farspan_nodes::plan::{FileChange, Plan};
 use farspan_plan::{Size, counted};
 
+use crate::words;
+
 const WIDTH: usize = 100;
 
 pub fn check(report: &Report) -> String {
@@ -22,7 +24,7 @@ pub fn check(report: &Report) -> String {
     });
     let header = ["Nodes", "Type", "CPUs", "Nominal", "Real", "Configured", "Jobs may use"];
     let mut text =
-        table(&header, 2, rows) + &legend(report.groups.iter().filter_map(|group| group.real));
+        table(&header, rows) + &legend(report.groups.iter().filter_map(|group| group.real));
     text.extend(report.findings.iter().map(finding));
     let serious =
         report.findings.iter().filter(|finding| finding.severity == Severity::Serious).count();
@@ -52,7 +54,7 @@ pub fn plan(plan: &Plan) -> String {
     });
     let header =
         ["Nodes", "Nominal", "Real", "RealMemory", "Allowed", "Jobs may use", "Alone", "Given up"];
-    let mut text = table(&header, 1, rows) + &legend(plan.groups.iter().map(|group| group.real));
+    let mut text = table(&header, rows) + &legend(plan.groups.iter().map(|group| group.real));
     text += "Allowed is AllowedRAMSpace. Alone is what it could be without smaller nodes, which cost Given up.\n";
     text.extend(plan.register_percent.map(|percent| {
         format!("A node registers if it has {percent}% of RealMemory (node_reg_mem_percent).\n")
@@ -111,7 +113,7 @@ pub fn fit(fit: &Fit) -> String {
     let row = |group: &GroupFit| {
         let name = format!("{} {}", if group.chosen { "*" } else { " " }, group.nodes);
         match &group.outcome {
-            Outcome::Unfit(reason) => vec![name, reason.clone(), "0".into()],
+            Outcome::Unfit(reason) => vec![name, reason.clone(), "0".into(), String::new()],
             Outcome::Fits(packing) => {
                 let stranded = [
                     (packing.stranded_cpus > 0).then(|| counted(packing.stranded_cpus, "CPU")),
@@ -134,7 +136,6 @@ pub fn fit(fit: &Fit) -> String {
     text + "\n"
         + &table(
             &["  Nodes", "Filled with such jobs", "Jobs a node", "Cost a job-hour"],
-            2,
             fit.groups.iter().map(row),
         )
 }
@@ -169,29 +170,14 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-/// Aligned columns; those after the first `words` hold figures and are set to the right.
-pub fn table(header: &[&str], words: usize, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+/// One group with a long list of nodes should not widen every row.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let header = header.iter().map(|&name| name.to_owned()).collect();
-    let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+    let narrowed = |mut row: Vec<String>| {
+        row[0] = words::shorten(&row[0], WIDTH);
+        row
     };
-    let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(WIDTH)).collect();
-    let line = |row: &Vec<String>| {
-        let cell = |(column, (cell, &width))| {
-            if column < words { format!("{cell:width$}") } else { format!("{cell:>width$}") }
-        };
-        row.iter()
-            .zip(&widths)
-            .enumerate()
-            .map(cell)
-            .collect::<Vec<_>>()
-            .join("  ")
-            .trim_end()
-            .to_owned()
-            + "\n"
-    };
-    rows.iter().map(line).collect()
+    words::table([header].into_iter().chain(rows.into_iter().map(narrowed)))
 }
 
 pub fn wrap(text: &str, margin: &str) -> String {

@@ -12,7 +12,7 @@ pub fn words(comparison: &Comparison) -> String {
     let header: Vec<&str> = [""].into_iter().chain(names.iter().map(AsRef::as_ref)).collect();
     let remarks = remarks(comparison).into_iter().chain([comparison.caveat.into()]);
     let remarks: String = remarks.map(|remark| wrap(&remark, "")).collect();
-    format!("{}\n\n{}\n{remarks}", title(comparison), table(&header, 1, totals(comparison)))
+    format!("{}\n\n{}\n{remarks}", title(comparison), table(&header, totals(comparison)))
 }
 
 pub fn page(comparison: &Comparison) -> String {
