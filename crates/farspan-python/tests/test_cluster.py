@@ -1,6 +1,7 @@
 """The Redis example and batch jobs, on a real Slurm cluster, as an ordinary user."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,16 @@ except farspan.UsageError as error:
     print(error)
 """
 
+# What the manual's examples take the reader to have. A service is ready once it listens.
+MANUAL_FILES = {
+    "server": '#!/bin/sh\nexec python3 -m http.server "$2"',
+    "sim": '#!/bin/sh\necho "sim $*"',
+    "python": '#!/bin/sh\nexec python3 "$@"',
+    "analyse.py": "import os; print('analysed', len(os.environ['DB'].split(',')))",
+    "driver.py": "#!/usr/bin/python3\nimport farspan\nwith farspan.Pool() as pool: pool.run('true')",
+    "flow.toml": "[step.a]\ncommand = 'hostname'",
+}
+
 
 @unittest.skipIf("FARSPAN_TEST_UNPRIVILEGED" in os.environ, "it needs root")
 class ClusterTest(unittest.TestCase):
@@ -61,7 +72,7 @@ class ClusterTest(unittest.TestCase):
         cls.enterClassContext(
             subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True, **quiet)
         )
-        subprocess.run([cls.tool, "up", "3"], check=True, **quiet)
+        subprocess.run([cls.tool, "up", "4"], check=True, **quiet)
         # The cluster's user may not be able to read the environment that the package is in.
         cls.home = directory / "home/hpc"
         shutil.copytree(Path(farspan.__file__).parent, cls.home / "site/farspan")
@@ -133,3 +144,21 @@ class ClusterTest(unittest.TestCase):
 
     def test_batch_jobs(self):
         self.assertIn("'--nodes'", self.finish(self.start('python3 -c "$1"', BATCH)))
+
+    def test_the_manuals_examples(self):
+        for name, text in MANUAL_FILES.items():
+            (self.work / name).write_text(text + "\n")
+            (self.work / name).chmod(0o755)
+        pages = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
+        manual = "".join(page.read_text() for page in pages)
+        pool, batch = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+        run = 'PATH=$PATH:$PWD python3 -c "$1"'
+        output = self.finish(self.start(run, pool))
+        self.assertEqual(output.count("} succeeded"), 4, output)
+        self.assertIn("analysed 3", output)
+        # The example attaches to a job by a number, which here is that of the first one.
+        kept = batch.replace("job = farspan.submit", "job = jobs[len(jobs)] = farspan.submit")
+        program = "import farspan; jobs = {}\n" + kept.replace('"4711"', "jobs[0].id")
+        output = self.finish(self.start(run, program + "[job.wait() for job in jobs.values()]"))
+        self.assertIn("succeeded sim input", output)
+        self.await_empty_queue()

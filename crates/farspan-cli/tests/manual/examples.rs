@@ -1,5 +1,6 @@
 //! The manual's `farspan` lines, run as they are written on a real Slurm cluster. Those of
-//! `farspan nodes` are run with its other tests, and those that install by `tools/test-install`.
+//! `farspan nodes` are run with its other tests, OpenSHMEM's with its own, and those that install by
+//! `tools/test-install`.
 
 use farspan_testkit::{Cluster, Run, manual};
 
@@ -12,7 +13,6 @@ const PAGES: &[&str] = &[
     "docs/mpi.md",
     "docs/other-launchers.md",
     "docs/pools.md",
-    "docs/reports.md",
     "docs/running.md",
     "docs/schedulers.md",
     "docs/tutorial.md",
@@ -55,5 +55,27 @@ fn the_examples_run() {
     }
     let ids = "farspan status --json | python3 -c 'import json, sys; print(*(job[\"id\"] for job in json.load(sys.stdin) if job[\"id\"].isdigit()))'";
     cluster.user(&format!("farspan wait $({ids})")).succeed();
+    cluster.assert_clean();
+}
+
+#[test]
+fn the_examples_of_reports_write_their_pages() {
+    let Some(cluster) = Cluster::of(2).up() else { return };
+    cluster.install(crate::FARSPAN);
+    let node = "SelectTypeParameters=CR_CPU_Memory\nPartitionName=main Nodes=ALL Default=YES\n\
+                NodeName=n[1-2] CPUs=2 State=CLOUD RealMemory=";
+    cluster.write("old.conf", &format!("{node}7000\n"));
+    cluster.write("new.conf", &format!("{node}8192\n"));
+    let trace = "JobID|Partition|Submit|ElapsedRaw|ReqNodes|ReqCPUS|ReqMem\n1|main|0|600|1|1|4G\n";
+    cluster.write("jobs.txt", trace);
+    for block in manual::page("docs/reports.md").blocks("sh") {
+        // Every metric would take an unoptimised build minutes.
+        let script = block.replace("farspan bench", "farspan bench --only put8");
+        cluster.user(r#"bash -exc "$1""#).arg(script).succeed();
+    }
+    for (file, text) in [("job", "hostname"), ("replay", "new.conf"), ("bench", "put8")] {
+        let page = std::fs::read_to_string(cluster.home().join(format!("{file}.html"))).unwrap();
+        assert!(page.contains(text), "{file}.html lacks {text}");
+    }
     cluster.assert_clean();
 }

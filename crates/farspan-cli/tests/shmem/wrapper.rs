@@ -1,11 +1,13 @@
 //! `farspan-cc`, and what it installs.
 
 use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::Command;
 
-use farspan_testkit::Run;
+use farspan_testkit::{Run, manual};
 
-use crate::{STRICT, build, farspan_cc, run, scratch, source};
+use crate::{FARSPAN, STRICT, build, farspan_cc, run, scratch, source};
 
 #[test]
 fn builds_cxx_in_one_step_or_two() {
@@ -83,4 +85,24 @@ fn an_installation_can_be_moved_and_profiled() {
         .finish()
         .expect(125)
         .says(&["libfarspan_shmem.so", "--install"]);
+}
+
+#[test]
+fn the_manuals_examples_run() {
+    let (page, directory) = (manual::page("docs/openshmem.md"), tempfile::tempdir().unwrap());
+    let here = directory.path();
+    fs::write(here.join("ring.c"), page.blocks("c")[0]).unwrap();
+    // This build stands for the one that the manual makes.
+    fs::create_dir(here.join("target")).unwrap();
+    symlink(Path::new(FARSPAN).parent().unwrap(), here.join("target/release")).unwrap();
+    let mut shell = Command::new("bash");
+    shell.arg("-ec").arg(page.blocks("sh").concat().replace("cargo build --release\n", ""));
+    shell.current_dir(here).env_clear().env("PATH", "/usr/bin:/bin").env("HOME", here);
+    let done = shell.env("FARSPAN_SCHEDULER", "local").finish().expect(0);
+    let heard = (0..4).map(|pe| format!("PE {pe} heard from {}", (pe + 3) % 4));
+    let ring = done.sorted_lines().into_iter().filter(|line| line.starts_with("PE "));
+    assert!(ring.eq(heard), "{}", done.stdout);
+    for file in ["bin/farspan-cc", "include/farspan/mpp/shmemx.h", "lib/libfarspan_shmem.a"] {
+        assert!(here.join("PREFIX").join(file).exists(), "{file}");
+    }
 }
