@@ -33,4 +33,5 @@ class Row:
             "" if self.target is None else f"{self.target:6.2f}x {'MISS' if self.missed else 'ok'}"
         )
         figures = f"{self.ours:10.4g} {self.theirs:10.4g} {self.unit:<6}"
-        return f"{self.name:<42}{figures} {self.peer:<20}{self.ratio:8.2f}x {verdict}"
+        limit = "" if self.limit is None else " ({}: {:.4g})".format(*self.limit)
+        return f"{self.name:<42}{figures} {self.peer:<20}{self.ratio:8.2f}x {verdict}{limit}"

@@ -3,7 +3,9 @@
 A row gives the median time of the larger, beside ten times that of the smaller, so a ratio of 1 is
 linear growth. Starting the process, or Python, is included. The long records repeat the lines of one
 real step. Commands that take no input stand beside `true`, and those that ask Slurm beside Slurm's
-own. `doctor` loads libfabric.
+own. `doctor` loads libfabric, as `fi_info` does. `submit` follows `sbatch` with `squeue`, to refuse a
+size that Slurm would keep queued for ever. `env` starts an agent on each node, to see what the job has
+there. Python's `submit`, `signal` and `kill` are timed inside one program, beside a command that it runs.
 """
 
 import json
@@ -29,6 +31,37 @@ PYTHON = {
     "Job.status and wait": (10_000, "job = attach('stepsN'); job.status(); job.wait()"),
     "Job.logs": (10, "attach('outputN').logs()"),
 }  # fmt: skip
+
+# Runs in a pool on Slurm, and prints each call with its peer and the median milliseconds of both.
+CALLS = """
+import json, signal, statistics, subprocess, time
+from farspan import attach, submit
+def said(*words):
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+times = {}
+def timed(name, call, *arguments):
+    start = time.perf_counter()
+    result = call(*arguments)
+    times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
+    return result
+for _ in range(11):
+    timed("Job.kill, queued", timed("farspan.submit", submit, "true").kill)
+    timed("scancel", said, "scancel", timed("sbatch", said, "sbatch", "--parsable", "--wrap=true"))
+    ours, theirs = (said("farspan", "run", "-n1", "--detach", "sleep", "99") for _ in range(2))
+    while attach(theirs).status().state != "running" or attach(ours).status().state != "running":
+        time.sleep(0.01)
+    timed("Job.signal, a step", attach(ours).signal, signal.SIGCONT)
+    timed("farspan kill --signal", said, "farspan", "kill", "--signal=CONT", theirs)
+    timed("Job.kill, a step", attach(ours).kill)
+    timed("farspan kill", said, "farspan", "kill", theirs)
+print(json.dumps({name: statistics.median(each) for name, each in times.items()}))
+"""
+CALL_PEERS = {
+    "farspan.submit": "sbatch",
+    "Job.kill, queued": "scancel",
+    "Job.signal, a step": "farspan kill --signal",
+    "Job.kill, a step": "farspan kill",
+}
 
 
 def run(bench: Bench) -> None:
@@ -79,6 +112,8 @@ def starting(bench: Bench) -> None:
 
     grows(bench, "run", 16, "ranks", lambda count: f"farspan run -n {count} true")
     grows(bench, "hello", 2, "locales", lambda count: f"farspan hello -n {count}")
+    bench_tables = "farspan bench --only histo --table-mib {}".format
+    grows(bench, "bench --only histo", 8, "MiB tables", bench_tables)
     grows(bench, "run --each", 100, "lines", each)
     grows(bench, "flow", 100, "members", flow)
     grows(bench, "run --detach and wait", 10, "steps", detached("farspan wait", "true"))
@@ -165,10 +200,22 @@ def planning(bench: Bench) -> None:
     for verb in ("check", "plan", "fit"):
         grows(bench, f"nodes {verb}", 1000, "lines", nodes(verb))
     farspan = quoted(bench.farspan)
-    commands = ["true", f"{farspan} --version", f"{farspan} pool -- true", f"{farspan} doctor"]
-    floor, *times = medians(bench, isolated([]), commands, 11)
-    for name, time in zip(["--version", "pool -- true", "doctor"], times, strict=True):
+    pages = quoted(bench.scratch / "man")
+    names = [
+        "--version",
+        "pool -- true",
+        "completions bash",
+        "completions zsh",
+        "man DIR",
+        "doctor",
+    ]
+    commands = [f"{farspan} {name.replace('DIR', pages)}" for name in names]
+    *times, doctor, floor, fi_info = medians(
+        bench, isolated([]), [*commands, "true", "fi_info"], 11
+    )
+    for name, time in zip(names[:-1], times, strict=True):
         bench.row(name, time, "true", floor, "ms")
+    bench.row("doctor", doctor, "fi_info", fi_info, "ms")
 
 
 def python(bench: Bench) -> None:
@@ -189,21 +236,27 @@ def python(bench: Bench) -> None:
 
 def batch(bench: Bench) -> None:
     """Commands that ask Slurm, beside its own. The jobs stay queued behind the allocation."""
-    farspan = quoted(bench.farspan)
+    farspan, python_words = quoted(bench.farspan), interpreter(bench)
     with allocation(bench) as job:
         inside: Command = [*job, "env", "-C", bench.scratch]
         pairs = [
             ("submit", "true", ""),
+            ("submit -N 2 --mem 1G", "-N 2 --mem 1G true", "-N 2 --mem 1G"),
             ("submit an array of 300", "--array=1-300 true", "--array=1-300"),
         ]
         for name, ours, theirs in pairs:
             commands = [f"{farspan} submit {ours}", f"sbatch {theirs} --wrap true"]
             script = '"$@" && scancel --state=pending --me'
-            times = medians(bench, [*inside, "sh", "-c", script, "-"], commands, 5)
+            times = medians(bench, [*inside, "sh", "-c", script, "-"], commands, 11)
             bench.row(name, times[0], "sbatch", times[1], "ms")
         script = f'{farspan} submit --array=1-300 true >id && "$@" && scancel --state=pending --me'
         commands = [f"sh -c '{farspan} status $(cat id)'", "sh -c 'squeue -r -j $(cat id)'"]
-        commands += [f"{farspan} env", "scontrol show job"]
+        commands += [f"{farspan} env", "srun true"]
         times = medians(bench, [*inside, "sh", "-c", script, "-"], commands, 5)
         bench.row("status of an array of 300", times[0], "squeue", times[1], "ms")
-        bench.row("env", times[2], "scontrol show job", times[3], "ms")
+        bench.row("env", times[2], "srun true", times[3], "ms")
+        path = f"PATH={bench.release}:/usr/bin"
+        program: Command = [path, bench.farspan, "pool", "--", *python_words, "-c", CALLS]
+        calls = json.loads(bench.output([*inside, *program]))
+        for name, peer in CALL_PEERS.items():
+            bench.row(name, calls[name], peer, calls[peer], "ms")

@@ -4,7 +4,8 @@ Each size stands beside a smaller one, multiplied up, so a ratio of 1 is linear 
 agents have 50 ranks each, and a TCP connection and a handshake each. All are one process, which
 shares the CPUs with the coordinator. A barrier gives every node what all ranks put in, and agents pass
 it to each other. Here that one process does the copying of all nodes, so the barrier's rows are the
-coordinator's cost, and the CPU time of the mean agent. [Scale](scale.md) draws the conclusions.
+coordinator's cost, and the CPU time of the mean agent. The limit over ssh is a login to each host that
+runs `true`. [Scale](scale.md) draws the conclusions.
 """
 
 import json
@@ -112,8 +113,11 @@ def hosts(bench: Bench) -> None:
     commands = [f"{farspan} run -N {nodes} -n {4 * nodes} true" for nodes in (16, 64)]
     over_ssh = shlex.quote("--hosts=node[1-64]")
     commands += ["srun -N 64 -n 256 true", f"{farspan} run {over_ssh} -n 256 true"]
+    commands += ["sh -c 'seq 64 | xargs -P 32 -I N ssh -T nodeN true'"]
     with allocation(bench, 64) as job:
-        few, many, srun, ssh = medians(bench, job, commands, 3)
+        few, many, srun, ssh, logins = medians(bench, job, commands, 3)
     bench.row("256 ranks on 64 hosts", many, "4 x 16 hosts", 4 * few, "ms", LINEAR)
     bench.row("256 ranks on 64 hosts, against srun", many, "srun", srun, "ms", 1)
-    bench.row("256 ranks on 64 hosts, over ssh", ssh, "srun", srun, "ms")
+    bench.row(
+        "256 ranks on 64 hosts, over ssh", ssh, "srun", srun, "ms", None, ("bare ssh", logins)
+    )

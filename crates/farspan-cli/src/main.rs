@@ -37,7 +37,10 @@ struct Cli {
     command: Command,
 }
 
+// Building the parser of every command would be a tenth of a short step. Built later, the
+// documentation of a struct of arguments would replace its command's, so those have plain comments.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a program now, and stream its output
     #[command(
@@ -62,12 +65,13 @@ enum Command {
     Report(report::ReportArgs),
     /// Check that locales start and reach each other here
     Hello(Box<run::HelloArgs>),
-    /// Measure how fast locales communicate here
+    #[command(about = run::BENCH_ABOUT)]
     Bench(Box<run::BenchArgs>),
     /// Show what Farspan sees here, and what it would choose
     Doctor(Box<doctor::DoctorArgs>),
     /// Print exports that make Chapel's, GASNet's and MPI's own launchers behave in this job
     Env(env::EnvArgs),
+    /// Size cloud Slurm nodes so that round requests fit, safely. Works offline, on files
     Nodes(Box<nodes::NodesArgs>),
     /// Print a script that lets a shell complete farspan's commands and flags
     Completions(manual::CompletionsArgs),
@@ -75,12 +79,10 @@ enum Command {
     Man(manual::ManArgs),
 }
 
-/// Commands with a parser of their own. Building that of every command would be a tenth of a short
-/// step, and those that only Farspan runs are kept out of help and completions.
+/// Commands that only Farspan runs, whose own parser keeps them out of help and completions.
 #[derive(Parser)]
 #[command(args_override_self = true)]
-enum Quick {
-    Run(Box<run::RunArgs>),
+enum Internal {
     RankBench(builtin::BenchArgs),
     Lend,
     Batch {
@@ -124,18 +126,17 @@ fn main() -> ExitCode {
 
 fn dispatch(invocation: Invocation) -> ExitCode {
     let words = || std::iter::once("farspan".into()).chain(invocation.arguments.clone());
-    let is_quick =
-        |word: &OsString| ["run", "rank-bench", "lend", "batch"].iter().any(|quick| word == quick);
-    let quick = invocation.arguments.first().filter(|word| is_quick(word));
-    words::conclude(match quick.and_then(|_| Quick::try_parse_from(words()).ok()) {
+    let is_internal =
+        |word: &OsString| ["rank-bench", "lend", "batch"].iter().any(|name| word == name);
+    let internal = invocation.arguments.first().filter(|word| is_internal(word));
+    words::conclude(match internal.and_then(|_| Internal::try_parse_from(words()).ok()) {
         None => match Cli::try_parse_from(words()) {
             Ok(cli) => return carry_out(cli.command, &invocation),
             Err(error) => habits::explain(error, &invocation.arguments).exit(),
         },
-        Some(Quick::Run(args)) => run::run(*args, &invocation),
-        Some(Quick::RankBench(args)) => return builtin::bench(&args),
-        Some(Quick::Lend) => submit::lend(&invocation),
-        Some(Quick::Batch { directory, entered }) => match submit::enter(&directory, entered) {
+        Some(Internal::RankBench(args)) => return builtin::bench(&args),
+        Some(Internal::Lend) => submit::lend(&invocation),
+        Some(Internal::Batch { directory, entered }) => match submit::enter(&directory, entered) {
             Ok(batch) => {
                 return dispatch(Invocation {
                     arguments: batch.arguments.clone(),

@@ -88,11 +88,26 @@ mod tests {
     }
 
     #[test]
+    fn a_command_is_described_alike_in_the_list_and_in_its_own_help() {
+        let (listed, mut built) = (Cli::command(), Cli::command());
+        built.build();
+        for (listed, built) in listed.get_subcommands().zip(built.get_subcommands()) {
+            assert!(listed.get_about().is_some(), "{listed}");
+            assert_eq!(listed.get_about(), built.get_about());
+        }
+    }
+
+    #[test]
     fn every_flag_is_in_the_manual() {
         let text: String = manual::pages().into_iter().map(|page| page.text).collect();
-        let (mut commands, mut missing) = (vec![Cli::command()], Vec::new());
+        let mut all = Cli::command();
+        all.build();
+        let (mut commands, mut missing) = (vec![all], Vec::new());
         while let Some(command) = commands.pop() {
-            for flag in command.get_arguments().filter(|flag| !flag.is_hide_set()) {
+            for flag in command
+                .get_arguments()
+                .filter(|flag| !flag.is_hide_set() && flag.get_id() != "help")
+            {
                 let long = flag.get_long().map(|long| format!("--{long}"));
                 let short = flag.get_short().map(|short| format!("`-{short}"));
                 if long.is_some() && !long.iter().chain(&short).any(|name| text.contains(name)) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use farspan_plan::{Bind, Request, Shape, Size, time};
 
-/// Nodes, ranks and what each needs.
+// Nodes, ranks and what each needs.
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Request")]
 pub struct ResourceArgs {

@@ -58,7 +58,10 @@ pub struct HelloArgs {
     overlap: bool,
 }
 
+pub const BENCH_ABOUT: &str = "Measure how fast locales communicate here";
+
 #[derive(Args)]
+#[command(about = BENCH_ABOUT)]
 pub struct BenchArgs {
     #[command(flatten)]
     bench: builtin::BenchArgs,

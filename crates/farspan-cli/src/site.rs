@@ -23,7 +23,7 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-/// A request, and where to take it.
+// A request, and where to take it.
 #[derive(Debug, Clone, Default, Args)]
 pub struct SiteArgs {
     #[command(flatten)]

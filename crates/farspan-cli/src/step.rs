@@ -12,7 +12,7 @@ use crate::Invocation;
 use crate::site::SiteArgs;
 use crate::words::say;
 
-/// How ranks are started, and where their output goes.
+// How ranks are started, and where their output goes.
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Ranks")]
 pub struct StepArgs {

@@ -1,5 +1,7 @@
 //! Asks the scheduler what a job has, unless a launch in the same job has only just done so.
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,8 +14,16 @@ use crate::Here;
 const FRESH: Duration = Duration::from_secs(30);
 
 /// [`Scheduler::refine`], by way of the scheduler's [notebook](Scheduler::notebook) if it has one.
-pub(crate) fn refine(scheduler: &dyn Scheduler, here: &Here, allocation: &mut Allocation) {
-    let Some(path) = scheduler.notebook(here) else { return scheduler.refine(here, allocation) };
+pub(crate) fn refine(
+    scheduler: &dyn Scheduler,
+    here: &Here,
+    state_dir: &Path,
+    allocation: &mut Allocation,
+) {
+    let shared = state_dir.join("allocations").join(farspan_host::hostname());
+    let Some(path) = scheduler.notebook(here, &shared) else {
+        return scheduler.refine(here, allocation);
+    };
     if let Some(refined) = recall(&path, allocation) {
         return *allocation = refined;
     }
@@ -21,8 +31,9 @@ pub(crate) fn refine(scheduler: &dyn Scheduler, here: &Here, allocation: &mut Al
     scheduler.refine(here, allocation);
     if *allocation != stated {
         // A note that is lost, or read while half written, only costs a query.
-        let _ =
-            std::fs::write(path, serde_json::to_vec(&(stated, &allocation)).unwrap_or_default());
+        let note = serde_json::to_vec(&(stated, &allocation)).unwrap_or_default();
+        let make = |directory| DirBuilder::new().recursive(true).mode(0o700).create(directory);
+        let _ = path.parent().map_or(Ok(()), make).and_then(|()| std::fs::write(&path, note));
     }
 }
 

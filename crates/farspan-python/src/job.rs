@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use farspan_launch::jobs::{Jobs, State, Status, Subject};
-use farspan_launch::{Console, Context, Result, Settings};
+use farspan_launch::jobs::{Jobs, Status, Subject};
+use farspan_launch::{Console, Settings};
 use pyo3::prelude::*;
-use serde::Serialize;
 
 use crate::convert::raise;
 
@@ -15,28 +14,15 @@ pub struct Job {
     subject: Subject,
 }
 
-/// What `JobStatus` shows. The rest would take Python longer to parse than the record takes to read.
-#[derive(Serialize)]
-struct Brief {
-    id: String,
-    name: Option<String>,
-    state: State,
-    exit_status: Option<u8>,
-    detail: String,
-    hosts: String,
-    steps: Vec<Brief>,
-}
+/// What `JobStatus` shows, and the same of each step.
+#[derive(IntoPyObject)]
+struct Brief(String, Option<String>, &'static str, Option<u8>, String, String, Option<Vec<Brief>>);
 
 impl From<Status> for Brief {
     fn from(Status { id, name, state, exit_status, detail, hosts, steps, .. }: Status) -> Self {
-        let steps = steps.into_iter().map(Self::from).collect();
-        Self { id, name, state, exit_status, detail, hosts, steps }
+        let steps = (!steps.is_empty()).then(|| steps.into_iter().map(Self::from).collect());
+        Self(id, name, state.name(), exit_status, detail, hosts, steps)
     }
-}
-
-fn json(status: Result<Status>) -> PyResult<String> {
-    let write = |status| serde_json::to_string(&Brief::from(status)).cannot(|| "write JSON");
-    status.and_then(write).map_err(raise)
 }
 
 #[pymethods]
@@ -50,9 +36,8 @@ impl Job {
         py.detach(find).map_err(raise)
     }
 
-    /// Part of what `farspan status --json` gives.
-    fn status(&self, py: Python, with_steps: bool) -> PyResult<String> {
-        py.detach(|| json(self.jobs.status(&self.subject, with_steps)))
+    fn status(&self, py: Python, with_steps: bool) -> PyResult<Brief> {
+        py.detach(|| self.jobs.status(&self.subject, with_steps).map(Brief::from)).map_err(raise)
     }
 
     fn write_logs(&self, py: Python, path: PathBuf) -> PyResult<()> {

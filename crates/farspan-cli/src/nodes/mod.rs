@@ -17,7 +17,6 @@ use serde::Serialize;
 
 use crate::request::ResourceArgs;
 
-/// Size cloud Slurm nodes so that round requests fit, safely. Works offline, on files
 #[derive(Debug, Args)]
 pub struct NodesArgs {
     #[command(subcommand)]

@@ -174,3 +174,20 @@ fn a_start_that_does_not_happen_ends_with_the_cause() {
     }
     cluster.assert_clean();
 }
+
+#[test]
+fn what_the_controller_said_of_a_job_serves_its_next_launch_and_no_other_jobs() {
+    let Some(cluster) = cluster(1) else { return };
+    cluster.write("scontrol", "#!/bin/sh\necho >>~/asked; exec /usr/bin/scontrol \"$@\"\n");
+    // Only the controller knows the job's memory once the variable has gone.
+    let launches = |mem: &str, between: &str| {
+        let run = "farspan run sh -c 'echo $((FARSPAN_MEMORY >> 20))'";
+        let inside = format!("unset SLURM_MEM_PER_NODE; PATH=~:$PATH; {run}; {between}; {run}");
+        let job = format!(r#"rm -f asked; salloc -Q --mem {mem} bash -c "$1"; wc -l <asked"#);
+        cluster.user(&job).arg(inside).succeed()
+    };
+    let note = "~/.local/state/farspan/allocations/*";
+    assert_eq!(launches("1G", &format!("touch -d '1 min ago' {note}")), "908\n908\n2\n");
+    assert_eq!(launches("2G", &format!("touch {note}")), "1881\n1881\n1\n");
+    assert_eq!(launches("1G", "export SLURM_RESTART_COUNT=1"), "908\n908\n2\n");
+}

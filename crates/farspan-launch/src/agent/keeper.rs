@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::program::{self, Job};
 use super::rank_environment::NodeFacts;
 use crate::os::{self, Reaped, Signals, Waits};
-use crate::protocol::{Delivery, Exit, Route};
+use crate::protocol::{Delivery, Exit, Route, Welcome};
 use crate::signal::{SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2};
 use crate::{Context, Result};
 
@@ -33,6 +33,8 @@ const SAME_SIGNAL: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub enum ToKeeper {
+    /// For a keeper that was forked before its agent had this.
+    Welcome(Box<Welcome>),
     Start(Box<Job>),
     Signal(Delivery),
 }
@@ -77,8 +79,8 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn fork(facts: &NodeFacts) -> Result<Self> {
-        let fork = || {
+    pub fn fork(facts: &mut NodeFacts) -> Result<Self> {
+        let mut fork = || {
             let (socket, theirs) = UnixStream::pair()?;
             os::fork(theirs.as_raw_fd(), || keep(&theirs, facts)).map(|pid| Self { pid, socket })
         };
@@ -95,7 +97,7 @@ impl Keeper {
     }
 }
 
-fn keep(socket: &UnixStream, facts: &NodeFacts) {
+fn keep(socket: &UnixStream, facts: &mut NodeFacts) {
     let Ok(signals) = Signals::watch() else { return };
     os::adopt_orphans();
     // Under another name it outlives `pkill -9 farspan`, and cleans up.
@@ -122,6 +124,7 @@ fn keep(socket: &UnixStream, facts: &NodeFacts) {
         match (order, &mut tree) {
             (Ok(None), _) | (Ok(Some((ToKeeper::Signal(_), _))), None) => {}
             (Ok(Some((ToKeeper::Signal(delivery), _))), Some(tree)) => tree.deliver(delivery),
+            (Ok(Some((ToKeeper::Welcome(welcome), _))), _) => facts.learn(*welcome),
             (Ok(Some((ToKeeper::Start(job), _))), _) => {
                 tree = Some(Tree::start(&job, facts, socket))
             }

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use clients::Clients;
 pub use connect::AgentOptions;
-use keeper::Keeper;
+use keeper::{Keeper, ToKeeper};
 use memory::MemoryWatch;
 use rank_environment::NodeFacts;
 pub use rank_environment::segment_sizes;
@@ -108,6 +108,9 @@ enum Ready {
 impl Agent {
     fn serve(&mut self) -> std::io::Result<()> {
         let mut next_beat = Instant::now() + HEARTBEAT;
+        // The first keeper gets ready while the coordinator waits for the other agents.
+        self.node.link.flush()?;
+        self.idle.extend(Keeper::fork(&mut self.node.facts).ok());
         loop {
             self.node.link.flush()?;
             let wake = self.steps.values().filter_map(Step::deadline).fold(next_beat, Instant::min);
@@ -191,6 +194,8 @@ impl Agent {
             let node = &mut self.node;
             match order {
                 ToAgent::Welcome(welcome) => {
+                    let news = ToKeeper::Welcome(welcome.clone());
+                    self.idle.iter().for_each(|keeper| keeper.send(&news));
                     self.clients.listen(&welcome.pool);
                     node.facts.learn(*welcome);
                 }
@@ -242,7 +247,7 @@ impl Agent {
                     launch.ranks.len()
                 )
             })
-            .and_then(|()| self.idle.pop().map_or_else(|| Keeper::fork(&self.node.facts), Ok));
+            .and_then(|()| self.idle.pop().map_or_else(|| Keeper::fork(&mut self.node.facts), Ok));
         match keeper.and_then(|keeper| Step::start(launch, keeper, &mut self.node)) {
             Ok(step) => drop(self.steps.insert(id, step)),
             Err(error) => {

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use farspan_plan::Request;
+use farspan_plan::{Request, Shape};
 use farspan_site::scheduler::{JobState, Submission};
 use farspan_site::{Array, Command, Scheduler, Surroundings, quote};
 pub use inside::Batch;
@@ -165,8 +165,10 @@ impl Job {
             }
         })?;
         // Slurm and PBS accept a request that can never be met, and keep it queued for ever.
+        // Any node can hold one that gives no size.
         let here = site.here.hurried();
-        if let Ok(JobState::Queued { reason, hopeless: true, .. }) = scheduler.state(&here, &id)
+        if self.request.shape != Shape::default()
+            && let Ok(JobState::Queued { reason, hopeless: true, .. }) = scheduler.state(&here, &id)
             && let Some(shortfall) =
                 scheduler.explain_refusal(&here, &settings.complete(&self.request))
             && scheduler.cancel(&here, &id).is_ok()

@@ -11,6 +11,9 @@ use crate::lane::Load;
 use crate::signal::SIGPIPE;
 use crate::{Chunk, Context, Error, Outcome, Result, StepId, Stream};
 
+/// A piece this large would nearly fill a pipe of the usual size.
+const BULK: usize = 48 << 10;
+
 fn sink_for(sinks: &mut [Sink<Patient>], stream: Stream) -> &mut Sink<Patient> {
     &mut sinks[if stream == Stream::Out { 0 } else { sinks.len() - 1 }]
 }
@@ -83,7 +86,11 @@ impl Console {
     pub fn show(&mut self, step: StepId, label: &str, chunk: &Chunk) -> Result<(), Outcome> {
         let source = (step, chunk.rank, chunk.stream);
         self.attempt(|sinks| {
-            sink_for(sinks, chunk.stream).push(source, label, &chunk.bytes, chunk.last)
+            let sink = sink_for(sinks, chunk.stream);
+            if chunk.bytes.len() >= BULK {
+                sink.widen();
+            }
+            sink.push(source, label, &chunk.bytes, chunk.last)
         })
     }
 

@@ -179,6 +179,15 @@ impl Patient {
 }
 
 impl Sink<Patient> {
+    /// Makes room for bulk output, and says whether that is going to a pipe.
+    pub fn widen(&mut self) -> bool {
+        let enlarge = || rustix::pipe::fcntl_setpipe_size(&self.out.0, lane::CAPACITY);
+        // A reader that takes more at a time is woken less. Failing to arrange that does no harm.
+        *self.to_pipe.get_or_insert_with(|| {
+            enlarge().is_ok() || rustix::pipe::fcntl_getpipe_size(&self.out.0).is_ok()
+        })
+    }
+
     /// Moves bytes from the lane without copying them, where they can go as they are.
     pub fn unload(
         &mut self,
@@ -187,11 +196,7 @@ impl Sink<Patient> {
         lane: &PipeReader,
         load: Load,
     ) -> io::Result<()> {
-        let enlarge = || rustix::pipe::fcntl_setpipe_size(&self.out.0, lane::CAPACITY);
-        // A reader that takes more at a time is woken less. Failing to arrange that does no harm.
-        let to_pipe = *self.to_pipe.get_or_insert_with(|| {
-            enlarge().is_ok() || rustix::pipe::fcntl_getpipe_size(&self.out.0).is_ok()
-        });
+        let to_pipe = self.widen();
         // Splicing to a file would race with others that write to it.
         if !to_pipe || !label.is_empty() || self.floor.is_some_and(|floor| floor != source) {
             let mut bytes = Vec::with_capacity(load.bytes);

@@ -92,7 +92,8 @@ impl Lines {
 
     /// Parses the current line.
     pub fn entry(&mut self) -> io::Result<Entry> {
-        serde_json::from_slice(&self.line).or_else(|error| {
+        let quick = step_of(&self.line).and_then(|_| super::quick::step_entry(&self.line));
+        quick.map_or_else(|| serde_json::from_slice(&self.line), Ok).or_else(|error| {
             self.file.rewind()?;
             let number = self.file.by_ref().take(self.start).split(b'\n').count() + 1;
             Err(io::Error::other(format!("line {number} is damaged: {error}")))

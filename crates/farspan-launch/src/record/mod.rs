@@ -4,6 +4,7 @@
 
 mod lines;
 mod output;
+mod quick;
 mod read;
 mod store;
 mod traffic;

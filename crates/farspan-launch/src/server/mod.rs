@@ -174,7 +174,9 @@ impl Server {
         std::thread::scope(|scope| {
             if let Some(scheduler) = site.scheduler {
                 let (here, allocation) = (site.here.hurried(), &mut allocation);
-                scope.spawn(move || crate::refine::refine(scheduler, &here, allocation));
+                let state_dir = self.options.settings.state_dir.clone();
+                scope
+                    .spawn(move || crate::refine::refine(scheduler, &here, &state_dir, allocation));
             }
             self.start_agents()
         })?;

@@ -35,14 +35,9 @@ class JobStatus:
         steps: A job's steps, or an array's elements.
     """
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.id: str = fields["id"]
-        self.name: str | None = fields["name"]
-        self.state: str = fields["state"]
-        self.status: int | None = fields["exit_status"]
-        self.reason: str = fields["detail"]
-        self.hosts: str = fields["hosts"]
-        self.steps = [JobStatus(step) for step in fields["steps"]]
+    def __init__(self, row: _native._StatusRow) -> None:
+        self.id, self.name, self.state, self.status, self.reason, self.hosts, steps = row
+        self.steps = [JobStatus(step) for step in steps] if steps else []
 
     def __repr__(self) -> str:
         return f"<JobStatus {self.id}: {self.state}>"
@@ -57,9 +52,7 @@ class Job:
 
     def status(self, *, steps: bool = True) -> JobStatus:
         """Where it stands now."""
-        import json
-
-        return JobStatus(json.loads(self._job.status(steps)))
+        return JobStatus(self._job.status(steps))
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> JobStatus:
         """Wait for it to end. With `check`, raise Error unless it succeeded.
@@ -80,11 +73,15 @@ class Job:
 
     def logs(self) -> str:
         """Its output so far."""
+        import mmap
         import tempfile
 
         with tempfile.NamedTemporaryFile() as file:
             self._job.write_logs(file.name)
-            return file.read().decode(errors="replace")
+            if os.fstat(file.fileno()).st_size == 0:
+                return ""
+            with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as output:
+                return str(output, errors="replace")
 
     def signal(self, number: int) -> None:
         """Send a signal to each of its ranks."""

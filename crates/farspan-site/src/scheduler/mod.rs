@@ -152,9 +152,9 @@ pub trait Scheduler: Sync {
     /// the agents start, so it must not change the nodes. A failed query changes nothing.
     fn refine(&self, _site: &dyn Surroundings, _allocation: &mut Allocation) {}
 
-    /// A private file that lasts as long as the job, in which to keep what [`refine`](Self::refine)
-    /// found, if the scheduler slows down those who ask often.
-    fn notebook(&self, _site: &dyn Surroundings) -> Option<PathBuf> {
+    /// A private file in which to keep what [`refine`](Self::refine) found, for the job's next
+    /// launch. `shared` is one that all of the user's jobs on this machine have.
+    fn notebook(&self, _site: &dyn Surroundings, _shared: &Path) -> Option<PathBuf> {
         None
     }
 

@@ -186,7 +186,7 @@ impl Scheduler for Pbs {
         }
     }
 
-    fn notebook(&self, site: &dyn Surroundings) -> Option<PathBuf> {
+    fn notebook(&self, site: &dyn Surroundings, _shared: &Path) -> Option<PathBuf> {
         // qstat sleeps for 200 ms if its user has run it in the last few seconds.
         let (id, directory) = (site.var("PBS_JOBID")?, site.var("TMPDIR")?);
         directory.ends_with(&id).then(|| Path::new(&directory).join(".farspan-allocation"))

@@ -5,7 +5,7 @@ mod output;
 mod tests;
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use farspan_plan::{Allocation, Grant, Request, Size, hostlist};
 
@@ -175,6 +175,11 @@ impl Scheduler for Slurm {
         if let Some(reply) = ask(memory.option("nodes", Some(hosts))) {
             output::read_real_memory(&reply.stdout, allocation);
         }
+    }
+
+    fn notebook(&self, site: &dyn Surroundings, shared: &Path) -> Option<PathBuf> {
+        // A job that has been requeued has the same id, and a new clock.
+        site.var("SLURM_RESTART_COUNT").is_none().then(|| shared.into())
     }
 
     fn default_starter(&self, _site: &dyn Surroundings) -> String {
