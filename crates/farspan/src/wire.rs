@@ -30,6 +30,11 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Wire for T {}
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plain<T>(pub Vec<T>);
 
+/// The values that these bytes make up, wherever they lie.
+pub(crate) fn values_in<T: Pod>(bytes: &[u8]) -> Vec<T> {
+    bytes.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned).collect()
+}
+
 impl<T: Pod> Serialize for Plain<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         const { assert!(size_of::<T>() > 0, "elements with no bytes cannot travel as their bytes") };
@@ -49,12 +54,7 @@ impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
                 if !bytes.len().is_multiple_of(size_of::<T>()) {
                     return Err(E::invalid_length(bytes.len(), &self));
                 }
-                Ok(Plain(
-                    bytes
-                        .chunks_exact(size_of::<T>().max(1))
-                        .map(bytemuck::pod_read_unaligned)
-                        .collect(),
-                ))
+                Ok(Plain(values_in(bytes)))
             }
         }
         deserializer.deserialize_bytes(Bytes(PhantomData))

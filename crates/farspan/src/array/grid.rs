@@ -273,17 +273,26 @@ impl<T: Element, const D: usize> Grid<T, D> {
         for axis in 0..D {
             let (Range { start, end }, tag) =
                 (self.owned[axis].clone(), |side| FIRST_TAG + (2 * axis + side) as u16);
+            if self.neighbours[axis] == [Some(team.rank()); 2] {
+                self.wrap_around(axis);
+                continue;
+            }
             let sides = self.neighbours[axis]
                 .into_iter()
                 .enumerate()
                 .filter_map(|(side, rank)| Some((side, rank?)));
             for (side, rank) in sides.clone() {
-                let mut bytes = Vec::new();
-                for (point, len) in rows_of(self.layer(axis, [start, end - depth][side])) {
-                    bytes.extend_from_slice(bytemuck::cast_slice(self.row(point, len)));
+                let layer = self.layer(axis, [start, end - depth][side]);
+                let mut values = Vec::with_capacity(layer.iter().map(Range::len).product());
+                for (point, len) in rows_of(layer) {
+                    // A column has rows of one element, which are not worth a call of `memcpy`.
+                    match self.row(point, len) {
+                        &[value] => values.push(value),
+                        row => values.extend_from_slice(row),
+                    }
                 }
                 let mut engine = job::engine();
-                round.post(&mut engine, rank, tag(side), bytes.into());
+                round.post(&mut engine, rank, tag(side), bytemuck::cast_slice(&values).into());
                 engine.dispatch();
             }
             for (side, rank) in sides {
@@ -291,17 +300,37 @@ impl<T: Element, const D: usize> Grid<T, D> {
                 let letter = round.receive(job::engine(), |letter| {
                     letter.tag == tag(1 - side) && letter.from == from
                 })?;
-                let bytes = letter.body.into_bytes();
-                let mut bytes = &bytes[..];
+                let values = letter.body.into_values::<T>();
+                let mut values = &values[..];
                 for (point, len) in rows_of(self.layer(axis, [start - depth, end][side])) {
-                    let row = bytemuck::cast_slice_mut(self.row_mut(point, len));
-                    row.copy_from_slice(
-                        bytes.split_off(..row.len()).expect("neighbours' layers match"),
-                    );
+                    match (
+                        self.row_mut(point, len),
+                        values.split_off(..len).expect("neighbours' layers match"),
+                    ) {
+                        ([element], &[value]) => *element = value,
+                        (row, values) => row.copy_from_slice(values),
+                    }
                 }
             }
         }
         Ok(())
+    }
+
+    /// Fills the halo along a periodic axis that is not cut.
+    fn wrap_around(&mut self, axis: usize) {
+        let (Range { start, end }, depth) = (self.owned[axis].clone(), self.mesh.halo as isize);
+        for (point, len) in rows_of(self.layer(axis, start)) {
+            let row = |shift: isize| {
+                let mut moved = point;
+                moved[axis] += shift;
+                self.locate(moved, len).cast::<T>()
+            };
+            for (from, to) in [(row(0), row(end - start)), (row(end - start - depth), row(-depth))]
+            {
+                // SAFETY: `locate` has checked both rows, and `&mut self` keeps others from them.
+                unsafe { if len == 1 { *to = *from } else { to.copy_from(from, len) } }
+            }
+        }
     }
 }
 

@@ -138,7 +138,7 @@ impl Guard<'_> {
         rest: Rest,
         ready: &mut dyn FnMut(&mut Engine) -> bool,
     ) -> bool {
-        let shared = self.shared;
+        let (shared, watches_memory) = (self.shared, matches!(rest, Rest::WatchingMemory));
         let sent = self.flush();
         if ready(&mut self) {
             self.depart();
@@ -149,7 +149,7 @@ impl Guard<'_> {
             && self.watchdog.can_go_unattended()
             && HABITS.get().sharing == 0;
         for _ in 0..if brisk { 4 * POLLS } else { 0 } {
-            if self.poll() && ready(&mut self) {
+            if (self.poll() || watches_memory) && ready(&mut self) {
                 self.depart();
                 return true;
             }
@@ -177,8 +177,7 @@ impl Guard<'_> {
                     engine.flush();
                 }
                 active |= happened;
-                done = (happened || poll == 0 || matches!(rest, Rest::WatchingMemory))
-                    && ready(&mut engine);
+                done = (happened || poll == 0 || watches_memory) && ready(&mut engine);
                 if done {
                     break;
                 }
@@ -207,7 +206,7 @@ impl Guard<'_> {
                     engine.sleep(rest, limit.saturating_sub(now - pace.began), now - pace.began);
                 let woke = Instant::now();
                 // Only a wake that came at once suggests traffic that polling would serve better.
-                if woke - now < BRIEF_SLEEP && !matches!(rest, Rest::WatchingMemory) {
+                if woke - now < BRIEF_SLEEP && !watches_memory {
                     (pace.last_event, pace.patience) = (woke, MOST_PATIENCE.min(2 * pace.patience));
                 } else {
                     pace.patience = PATIENCE;

@@ -1,4 +1,4 @@
-//! All-to-all. Short parts ride along the team's schedule, in a logarithmic number of letters of which one
+//! All-to-all and all-gather of slices. Short parts ride along the team's schedule, in a logarithmic number of letters of which one
 //! member of each node sends those between nodes. Long parts go straight to their member.
 
 use std::any::type_name;
@@ -6,15 +6,19 @@ use std::borrow::Cow;
 
 use bytemuck::Pod;
 
-use super::round::Cargo;
-use super::schedule::Step;
+use super::round::{Cargo, Round};
+use super::schedule::{Action, Step};
 use super::{Body, Team};
-use crate::Result;
 use crate::engine::Lent;
+use crate::{Result, wire};
 
 /// The longest part that rides along, and the most that all of a member's may then be.
 const LONGEST_RIDER: usize = 1 << 10;
 const ALL_RIDERS: usize = 256 << 10;
+/// The longest that does so when the same one is for all.
+const LONGEST_SHARED_RIDER: usize = 16 << 10;
+/// The bytes of a parcel before its contents.
+const LABEL: usize = 12;
 /// In place of a length: the part comes in a letter of its own.
 const SENT_APART: u32 = u32::MAX;
 
@@ -26,13 +30,14 @@ struct Parcels<'t> {
 
 fn write(parcels: &mut Vec<u8>, from: usize, to: usize, contents: Option<&[u8]>) {
     let len = contents.map_or(SENT_APART, |contents| contents.len() as u32);
+    parcels.reserve(LABEL + contents.map_or(0, <[u8]>::len));
     parcels.extend_from_slice(bytemuck::bytes_of(&[from as u32, to as u32, len]));
     parcels.extend_from_slice(contents.unwrap_or_default());
 }
 
 pub(crate) fn read(mut parcels: &[u8]) -> impl Iterator<Item = (usize, usize, Option<&[u8]>)> {
     std::iter::from_fn(move || {
-        let [from, to, len]: [u32; 3] = bytemuck::pod_read_unaligned(parcels.split_off(..12)?);
+        let [from, to, len]: [u32; 3] = bytemuck::pod_read_unaligned(parcels.split_off(..LABEL)?);
         let contents =
             if len == SENT_APART { None } else { Some(parcels.split_off(..len as usize)?) };
         Some((from as usize, to as usize, contents))
@@ -41,7 +46,8 @@ pub(crate) fn read(mut parcels: &[u8]) -> impl Iterator<Item = (usize, usize, Op
 
 impl Cargo for Parcels<'_> {
     fn load(&mut self, step: &Step) -> Result<Cow<'_, [u8]>> {
-        let (held, mut leaving) = (std::mem::take(&mut self.bytes), Vec::new());
+        let mut leaving = Vec::with_capacity(self.bytes.len());
+        let held = std::mem::take(&mut self.bytes);
         for (from, to, contents) in read(&held) {
             let leaves = to != self.team.rank && self.team.schedule.leads_to(step, to);
             write(if leaves { &mut leaving } else { &mut self.bytes }, from, to, contents);
@@ -50,12 +56,77 @@ impl Cargo for Parcels<'_> {
     }
 
     fn unload(&mut self, _: &Step, body: Body, _: &mut Vec<Lent>) -> Result<()> {
-        self.bytes.extend(body.into_bytes());
+        let theirs = body.into_bytes();
+        if self.bytes.is_empty() {
+            self.bytes = theirs;
+        } else {
+            self.bytes.extend_from_slice(&theirs);
+        }
         Ok(())
     }
 }
 
+/// Parcels that are for every member.
+struct Circulars(Vec<u8>);
+
+impl Cargo for Circulars {
+    fn load(&mut self, _: &Step) -> Result<Cow<'_, [u8]>> {
+        Ok(self.0[..].into())
+    }
+
+    fn unload(&mut self, step: &Step, body: Body, lent: &mut Vec<Lent>) -> Result<()> {
+        let theirs = body.into_bytes();
+        lent.clear();
+        if step.action == Action::FromParent {
+            self.0 = theirs;
+        } else {
+            self.0.extend_from_slice(&theirs);
+        }
+        Ok(())
+    }
+}
+
+/// Files the parcels' contents by sender, and returns the others whose parts come apart.
+fn unpack<T: Pod>(parcels: &[u8], here: usize, received: &mut [Vec<T>]) -> Vec<usize> {
+    let mut apart = Vec::new();
+    for (from, _, contents) in read(parcels).filter(|&(from, ..)| from != here) {
+        match contents {
+            Some(bytes) => received[from] = wire::values_in(bytes),
+            None => apart.push(from),
+        }
+    }
+    apart
+}
+
+impl Round<'_> {
+    pub fn gather_slices<T: Pod>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        let (team, bytes) = (self.team, bytemuck::cast_slice(values));
+        let rider = (bytes.len() <= LONGEST_SHARED_RIDER).then_some(bytes);
+        let mut circulars =
+            Circulars(Vec::with_capacity(team.size() * (LABEL + rider.map_or(0, <[u8]>::len))));
+        write(&mut circulars.0, team.rank, team.rank, rider);
+        let apart = team.others().filter(|_| rider.is_none()).map(|rank| (rank, bytes));
+        let mut received = vec![Vec::new(); team.size()];
+        self.swap_apart(apart, &mut received, |received| {
+            self.sweep(&mut circulars, None).map(|()| unpack(&circulars.0, team.rank, received))
+        })?;
+        received[team.rank] = values.to_vec();
+        Ok(received)
+    }
+}
+
 impl Team {
+    /// [`all_gather`](Self::all_gather) for slices of plain data, which may differ in length.
+    ///
+    /// ```
+    /// farspan::run_spmd(|team| Ok(assert_eq!(team.all_gather_slices(b"hi")?[0], b"hi")))?;
+    /// # Ok::<(), farspan::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        self.begin("all_gather_slices", type_name::<T>(), 0)?.gather_slices(values)
+    }
+
     /// Sends `parts[rank]` to each member, and returns what each sent here. Lengths may differ.
     ///
     /// ```
@@ -78,15 +149,7 @@ impl Team {
         }
         let mut received = vec![Vec::new(); self.size()];
         round.swap_apart(others.filter(|(_, part)| !rides(part)), &mut received, |received| {
-            round.sweep(&mut parcels, None)?;
-            let mut apart = Vec::new();
-            for (from, _, contents) in read(&parcels.bytes) {
-                match contents {
-                    Some(bytes) => received[from] = bytemuck::pod_collect_to_vec(bytes),
-                    None => apart.push(from),
-                }
-            }
-            Ok(apart)
+            round.sweep(&mut parcels, None).map(|()| unpack(&parcels.bytes, self.rank, received))
         })?;
         received[self.rank] = parts[self.rank].as_ref().to_vec();
         Ok(received)

@@ -10,7 +10,7 @@ use super::schedule::{Action, Step};
 use super::{Body, Team, mix};
 use crate::engine::Lent;
 use crate::wire::{decode, encode};
-use crate::{Plain, Result, Wire};
+use crate::{Result, Wire};
 
 /// No bytes means no value.
 #[inline]
@@ -173,26 +173,6 @@ impl Round<'_> {
         })
     }
 
-    /// Short slices ride along the schedule, and long ones go straight to every member.
-    pub fn gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
-        let (team, rides) = (self.team, size_of_val(values) <= LONGEST_RIDER);
-        let apart =
-            team.others().filter(|_| !rides).map(|rank| (rank, bytemuck::cast_slice(values)));
-        let mut all = vec![Vec::new(); team.size()];
-        self.swap_apart(apart, &mut all, |all| {
-            let riders = self.gather(rides.then(|| Plain(values.to_vec())), None)?.expect(EVERYONE);
-            let apart = team.others().filter(|&rank| riders[rank].is_none()).collect();
-            for (slice, rider) in all.iter_mut().zip(riders) {
-                *slice = rider.map(|rider| rider.0).unwrap_or_default();
-            }
-            Ok(apart)
-        })?;
-        if !rides {
-            all[team.rank] = values.to_vec();
-        }
-        Ok(all)
-    }
-
     fn spread<T: Wire>(&self, root: usize, value: Option<T>) -> Result<T> {
         let blame = |error| self.team.blame(&error);
         let (bytes, filled) = (pack(value.as_ref()).map_err(blame)?.into_owned(), value.is_some());
@@ -206,7 +186,6 @@ impl Round<'_> {
     }
 }
 
-const LONGEST_RIDER: usize = 16 << 10;
 const EVERYONE: &str = "with no root, every member gets the result";
 
 impl Team {
@@ -366,16 +345,5 @@ impl Team {
     #[track_caller]
     pub fn all_gather<T: Wire>(&self, value: T) -> Result<Vec<T>> {
         Ok(self.begin("all_gather", type_name::<T>(), 0)?.gather(value, None)?.expect(EVERYONE))
-    }
-
-    /// The same for slices of plain data, which may differ in length.
-    ///
-    /// ```
-    /// farspan::run_spmd(|team| Ok(assert_eq!(team.all_gather_slices(b"hi")?[0], b"hi")))?;
-    /// # Ok::<(), farspan::Error>(())
-    /// ```
-    #[track_caller]
-    pub fn all_gather_slices<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
-        self.begin("all_gather_slices", type_name::<T>(), 0)?.gather_slices(values)
     }
 }
