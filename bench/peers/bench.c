@@ -225,7 +225,12 @@ static double timed(void (*work)(u64), u64 n) { /* rank 0's time; rank 1 waits i
     t = now() - t;
     done += n;
     barrier();
-    return allreduce(me == 0 ? t * 1e9 : 0) * 1e-9;
+    u64 longest = 0; /* ranks that take turns on a CPU start their clocks late, so of those the longest counts */
+    for (int r = 0; r < (RANKS > 2 ? RANKS : 1); r++) {
+        u64 theirs = allreduce(me == r ? t * 1e9 : 0);
+        if (theirs > longest) longest = theirs;
+    }
+    return longest * 1e-9;
 }
 static void metric(const char *name, enum kind kind, enum start start, u64 n, void (*work)(u64), void (*check)(void)) {
     if (!begin(name, start)) return;

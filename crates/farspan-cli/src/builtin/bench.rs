@@ -132,7 +132,8 @@ pub(super) fn sample(
     Ok((median(samples), done))
 }
 
-/// [`sample`] on a team, by locale 0's clock. Those with nothing to do wait in a barrier.
+/// [`sample`] on a team, by the longest that any member took: where they take turns on CPUs, some start
+/// late. Those with nothing to do wait in a barrier.
 pub(super) fn sample_together(
     team: &Team,
     least: u64,
@@ -144,7 +145,7 @@ pub(super) fn sample_together(
         work(done, count)?;
         let seconds = start.elapsed().as_secs_f64();
         team.barrier()?;
-        team.broadcast(0, || seconds)
+        team.all_reduce(seconds, f64::max)
     })
 }
 
