@@ -225,7 +225,10 @@ impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Turns<V>
         // SAFETY: passed on to the caller.
         unsafe { self.sort(&mut notes.indices, values) };
         if !self.applier.hoards {
+            // Pushes in a tight loop prefetch too quickly to keep memory busy throughout, so it is done here too.
+            notes.upcoming[BLOCK / 2..].iter().for_each(|&element| access::prefetch(element));
             self.applier.step(&mut notes.upcoming);
+            notes.upcoming[..BLOCK / 2].iter().for_each(|&element| access::prefetch(element));
         }
     }
 
