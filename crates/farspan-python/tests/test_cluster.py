@@ -37,6 +37,12 @@ jobs = farspan.submit(script="driver", nodes=2), farspan.submit(flow="one.toml")
 assert [job.wait().state for job in jobs] == ["succeeded"] * 2
 assert jobs[0].logs().startswith(jobs[0].id + " ['node"), jobs[0].logs()
 
+assert [step.state for step in jobs[0].status().steps] == ["succeeded"]
+
+job = farspan.submit("true", scheduler_args=["--hold"])
+assert (job.status().state, job.logs()) == ("queued", "")
+job.kill()
+
 job = farspan.submit(["sleep", 600])
 job.kill()
 assert job.status().state == "cancelled"

@@ -1,6 +1,6 @@
 //! Parses a line about a step in one pass, which nearly all of a long record's lines are.
 //!
-//! Serde copies an [`Entry`] twice before it knows the event, and that was half of reading a record.
+//! Serde would copy an [`Entry`] twice before it knew the event.
 
 use farspan_plan::Size;
 use serde::Deserialize;
