@@ -109,6 +109,7 @@ fn locales_fall_back_together_and_doctor_agrees() {
     // Two hosts in name, on a network of their own. The second is not allowed the best provider.
     let script = r#"
         ip link set lo up
+        $F doctor
         ip link add docker0 type veth peer name lan0
         ip addr add 172.17.0.1/16 dev docker0; ip addr add 10.9.0.1/24 dev lan0
         ip link set docker0 up; ip link set lan0 up
@@ -123,6 +124,7 @@ fn locales_fall_back_together_and_doctor_agrees() {
         "loopback does not reach",
     ]);
     for phrase in [
+        "only loopback works here",
         "on lan0 (10.9.0.0/24)",
         "on docker0 (172.17.0.0/16): it ranks lower",
         "visibility:",

@@ -218,19 +218,28 @@ fn describe(
 /// ```
 pub fn describe_fabric(verbosity: u8) -> Result<String> {
     let settings = Settings::from_environment()?;
-    let survey = farspan_fabric::survey(&query(&settings, false, 2, 0)).map_err(start_error)?;
+    let outward = match describe_first_to_open(&settings, false, verbosity) {
+        Ok(description) => return Ok(description),
+        Err(error) => error,
+    };
+    let Ok(on_loopback) = describe_first_to_open(&settings, true, verbosity) else {
+        return Err(outward);
+    };
+    let reasons = if verbosity > 1 { format!("\n{outward}") } else { String::new() };
+    Ok(format!(
+        "only loopback works here, so this node cannot join others; check that an interface is up \
+         and has an address\n{on_loopback}{reasons}"
+    ))
+}
+
+fn describe_first_to_open(settings: &Settings, one_host: bool, verbosity: u8) -> Result<String> {
+    let survey = farspan_fabric::survey(&query(settings, one_host, 2, 0)).map_err(start_error)?;
     let mut failures = Vec::new();
     for candidate in &survey.candidates {
         match candidate.open(2) {
             Ok(open) => {
-                return Ok(describe(
-                    &survey,
-                    candidate,
-                    &open,
-                    atomic_types(&open, &settings),
-                    &failures,
-                    verbosity,
-                ));
+                let atomics = atomic_types(&open, settings);
+                return Ok(describe(&survey, candidate, &open, atomics, &failures, verbosity));
             }
             Err(error) => failures.push((candidate.name(), error.to_string())),
         }
