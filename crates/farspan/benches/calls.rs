@@ -50,7 +50,7 @@ fn collectives(team: &Team, words: usize) -> Result<()> {
             |_: u64| count += 1,
             |out| (0..words).for_each(|i| out.push(i % size, i as u64)),
         )?;
-        Ok(count == words)
+        Ok(count == size * (team.rank()..words).step_by(size).len())
     })?;
     time(team, "scan", || Ok(team.scan(1, |a, b| a + b)?.unwrap_or(0) == me))?;
     time(team, "gather", || Ok(team.gather(0, me)?.is_none_or(|all| all[size - 1] == last)))?;

@@ -278,9 +278,12 @@ impl<T: Element> View<T> {
         let round = team.begin_on(&self.members, "collect", type_name::<T>(), detail)?;
         crate::fence();
         round.meet()?;
-        let mut all: Option<Vec<T>> =
-            (team.rank() == root).then(|| bytemuck::zeroed_vec(self.len()));
-        all.iter_mut().for_each(|all| self.read(0, all));
+        let all = (team.rank() == root).then(|| {
+            let mut all = crate::os::buffer_for(self.len());
+            all.resize(self.len(), T::zeroed());
+            self.read(0, &mut all);
+            all
+        });
         round.meet().map(|_| all)
     }
 }

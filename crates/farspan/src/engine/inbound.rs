@@ -95,7 +95,7 @@ impl Engine {
                 Record::Message(envelope, bytes) => self.deliver(from, envelope, bytes.into()),
                 Record::Stream(envelope, len) => {
                     self.outboxes.peers[from].incoming =
-                        Some(Box::new((envelope, len, Vec::with_capacity(len))));
+                        Some(Box::new((envelope, len, crate::os::buffer_for(len))));
                 }
                 Record::Fragment(bytes) => self.continue_message(from, bytes),
                 Record::Pull { envelope, len, window, slot } => {

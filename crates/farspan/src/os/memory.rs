@@ -12,6 +12,9 @@ pub(crate) use rustix::param::page_size;
 
 const HUGE_PAGE: usize = 2 << 20;
 
+/// Shorter blocks than this are reused once they have been freed.
+const KEPT: usize = 16 << 20;
+
 const MADV_COLLAPSE: i32 = 25;
 
 /// Zeroed memory that processes on this node can map.
@@ -163,7 +166,7 @@ pub(crate) fn private_resident_bytes() -> u64 {
 /// half the size. Otherwise it returns each long message's buffer to the system, and the page faults of the
 /// next one cost many times its copying. A program's own `mallopt` settings prevail.
 pub(crate) fn keep_freed_buffers() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(KEPT)));
 }
 
 /// Returns freed memory to the system.
@@ -173,4 +176,23 @@ pub(crate) fn release_freed_buffers() {
     unsafe {
         libc::malloc_trim(0)
     };
+}
+
+/// An empty vector with room for `count` values. A long one is fresh from the system, and is given huge pages,
+/// since its page faults would cost more than filling it.
+pub(crate) fn buffer_for<T>(count: usize) -> Vec<T> {
+    let mut buffer = Vec::<T>::with_capacity(count);
+    let (start, len) = (buffer.as_mut_ptr().cast::<u8>(), count * size_of::<T>());
+    if len >= KEPT {
+        let skip = start.align_offset(HUGE_PAGE);
+        // SAFETY: the range is inside the buffer, and the advice does not change its contents.
+        let _ = unsafe {
+            mm::madvise(
+                start.add(skip).cast(),
+                (len - skip) / HUGE_PAGE * HUGE_PAGE,
+                Advice::LinuxHugepage,
+            )
+        };
+    }
+    buffer
 }

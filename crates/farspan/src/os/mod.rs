@@ -8,7 +8,7 @@ mod memory;
 pub(crate) use alarm::{Alarm, Source, prefer_this_thread};
 pub(crate) use code::Code;
 pub(crate) use memory::{
-    Mapping, SharedFile, keep_freed_buffers, page_size, private_resident_bytes,
+    Mapping, SharedFile, buffer_for, keep_freed_buffers, page_size, private_resident_bytes,
     release_freed_buffers,
 };
 

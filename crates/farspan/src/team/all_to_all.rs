@@ -6,11 +6,11 @@ use std::borrow::Cow;
 
 use bytemuck::Pod;
 
-use super::round::{Cargo, Round};
+use super::round::{Cargo, FIRST_TAG, Round};
 use super::schedule::{Action, Step};
 use super::{Body, Team};
 use crate::engine::Lent;
-use crate::{Result, wire};
+use crate::{Result, os, wire};
 
 /// The longest part that rides along, and the most that all of a member's may then be.
 const LONGEST_RIDER: usize = 1 << 10;
@@ -86,19 +86,27 @@ impl Cargo for Circulars {
     }
 }
 
-/// Files the parcels' contents by sender, and returns the others whose parts come apart.
-fn unpack<T: Pod>(parcels: &[u8], here: usize, received: &mut [Vec<T>]) -> Vec<usize> {
-    let mut apart = Vec::new();
-    for (from, _, contents) in read(parcels).filter(|&(from, ..)| from != here) {
-        match contents {
-            Some(bytes) => received[from] = wire::values_in(bytes),
-            None => apart.push(from),
-        }
-    }
-    apart
-}
-
 impl Round<'_> {
+    /// What each member has for this one, by rank, given the parcels that have come and this one's own.
+    fn unpack<T: Pod>(&self, parcels: &[u8], own: &[T]) -> Result<Vec<Vec<T>>> {
+        let (here, mut apart) = (self.team.rank, Vec::new());
+        let mut received = vec![Vec::new(); self.team.size()];
+        for (from, _, contents) in read(parcels).filter(|&(from, ..)| from != here) {
+            match contents {
+                Some(bytes) => received[from] = wire::values_in(bytes),
+                None => apart.push(from),
+            }
+        }
+        // Starting from the next rank keeps all from turning to the same one at once.
+        apart.sort_by_key(|&rank| (rank < here, rank));
+        for rank in apart {
+            received[rank] = self.receive_apart(FIRST_TAG, rank)?.into_values();
+        }
+        received[here] = os::buffer_for(own.len());
+        received[here].extend_from_slice(own);
+        Ok(received)
+    }
+
     pub fn gather_slices<T: Pod>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
         let (team, bytes) = (self.team, bytemuck::cast_slice(values));
         let rider = (bytes.len() <= LONGEST_SHARED_RIDER).then_some(bytes);
@@ -106,12 +114,10 @@ impl Round<'_> {
             Circulars(Vec::with_capacity(team.size() * (LABEL + rider.map_or(0, <[u8]>::len))));
         write(&mut circulars.0, team.rank, team.rank, rider);
         let apart = team.others().filter(|_| rider.is_none()).map(|rank| (rank, bytes));
-        let mut received = vec![Vec::new(); team.size()];
-        self.swap_apart(apart, &mut received, |received| {
-            self.sweep(&mut circulars, None).map(|()| unpack(&circulars.0, team.rank, received))
-        })?;
-        received[team.rank] = values.to_vec();
-        Ok(received)
+        self.send_apart(FIRST_TAG, apart, || {
+            self.sweep(&mut circulars, None)?;
+            self.unpack(&circulars.0, values)
+        })
     }
 }
 
@@ -147,11 +153,9 @@ impl Team {
         for (to, part) in others.clone().filter(|(_, part)| !part.is_empty()) {
             write(&mut parcels.bytes, self.rank, to, rides(part).then_some(part));
         }
-        let mut received = vec![Vec::new(); self.size()];
-        round.swap_apart(others.filter(|(_, part)| !rides(part)), &mut received, |received| {
-            round.sweep(&mut parcels, None).map(|()| unpack(&parcels.bytes, self.rank, received))
-        })?;
-        received[self.rank] = parts[self.rank].as_ref().to_vec();
-        Ok(received)
+        round.send_apart(FIRST_TAG, others.filter(|(_, part)| !rides(part)), || {
+            round.sweep(&mut parcels, None)?;
+            round.unpack(&parcels.bytes, parts[self.rank].as_ref())
+        })
     }
 }

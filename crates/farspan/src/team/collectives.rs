@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use bytemuck::Pod;
 
-use super::round::{Cargo, Round};
+use super::round::{Cargo, FIRST_TAG, Round};
 use super::schedule::{Action, Step};
 use super::{Body, Team, mix};
 use crate::engine::Lent;
@@ -173,6 +173,45 @@ impl Round<'_> {
         })
     }
 
+    /// Each member combines one share of the elements for all. However large the team, each then moves about
+    /// twice its slice.
+    fn reduce_in_shares<T: Pod>(
+        &self,
+        values: &mut [T],
+        mut combine: impl FnMut(T, T) -> T,
+    ) -> Result<()> {
+        let (team, len) = (self.team, values.len());
+        let share = |rank: usize| rank * len / team.size()..(rank + 1) * len / team.size();
+        let mut terms = vec![Vec::new(); team.size()];
+        let parts = team.others().map(|rank| (rank, bytemuck::cast_slice(&values[share(rank)])));
+        self.send_apart(FIRST_TAG, parts, || {
+            self.meet()?;
+            team.others().try_for_each(|rank| {
+                self.receive_apart(FIRST_TAG, rank).map(|body| terms[rank] = body.into_values())
+            })
+        })?;
+
+        let mut rest = values;
+        let mut shares: Vec<_> =
+            (0..team.size()).map_while(|rank| rest.split_off_mut(..share(rank).len())).collect();
+        let total = std::mem::take(&mut shares[team.rank]);
+        for lower in terms[..team.rank].iter().rev() {
+            total.iter_mut().zip(lower).for_each(|(total, &term)| *total = combine(term, *total));
+        }
+        for higher in &terms[team.rank + 1..] {
+            total.iter_mut().zip(higher).for_each(|(total, &term)| *total = combine(*total, term));
+        }
+
+        let parts = team.others().map(|rank| (rank, bytemuck::cast_slice(total)));
+        self.send_apart(FIRST_TAG + 1, parts, || {
+            team.others().try_for_each(|rank| {
+                let body = self.receive_apart(FIRST_TAG + 1, rank)?;
+                body.copy_to(bytemuck::cast_slice_mut(shares[rank]));
+                Ok(())
+            })
+        })
+    }
+
     fn spread<T: Wire>(&self, root: usize, value: Option<T>) -> Result<T> {
         let blame = |error| self.team.blame(&error);
         let (bytes, filled) = (pack(value.as_ref()).map_err(blame)?.into_owned(), value.is_some());
@@ -186,6 +225,8 @@ impl Round<'_> {
     }
 }
 
+/// The bytes that are worth a letter to each member.
+const SHORTEST_SHARE: usize = 32 << 10;
 const EVERYONE: &str = "with no root, every member gets the result";
 
 impl Team {
@@ -298,8 +339,11 @@ impl Team {
         values: &mut [T],
         combine: impl FnMut(T, T) -> T,
     ) -> Result<()> {
-        self.begin("all_reduce_slice", type_name::<T>(), values.len() as u64)?
-            .sweep(&mut Elementwise { rank: self.rank, values, combine }, None)
+        let round = self.begin("all_reduce_slice", type_name::<T>(), values.len() as u64)?;
+        if self.size() > 2 && size_of_val(values) / self.size() >= SHORTEST_SHARE {
+            return round.reduce_in_shares(values, combine);
+        }
+        round.sweep(&mut Elementwise { rank: self.rank, values, combine }, None)
     }
 
     /// Combines the values of the ranks before this one; rank 0 gets `None`.

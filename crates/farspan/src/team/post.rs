@@ -62,7 +62,7 @@ impl Body {
     pub fn into_values<T: Pod>(self) -> Vec<T> {
         let count = self.len().div_ceil(size_of::<T>().max(1));
         assert_eq!(self.len(), count * size_of::<T>(), "members agree on the type");
-        let mut values = Vec::<T>::with_capacity(count);
+        let mut values = crate::os::buffer_for::<T>(count);
         // SAFETY: the bytes fill that many values, of which any bytes are one.
         unsafe {
             self.write_to(values.as_mut_ptr().cast());

@@ -5,8 +5,6 @@ use std::cell::Cell;
 use std::panic::Location;
 use std::time::Duration;
 
-use bytemuck::Pod;
-
 use super::post::{self, Body, Letter};
 use super::schedule::{Action, Step};
 use super::{Team, mix};
@@ -111,30 +109,25 @@ impl Round<'_> {
         engine.send(to, Envelope(Topic::Loan, words), bytemuck::cast_slice(&contents).into());
     }
 
-    /// Sends a part to each of some members, and takes one from each of some, outside the schedule.
-    /// `between` runs once all are on their way, and says whose to take.
-    pub fn swap_apart<'p, T: Pod>(
+    /// Sends a part to each of some members, outside the schedule, while `meanwhile` runs.
+    pub fn send_apart<'p, R>(
         &self,
+        tag: u16,
         parts: impl Iterator<Item = (usize, &'p [u8])>,
-        received: &mut [Vec<T>],
-        between: impl FnOnce(&mut [Vec<T>]) -> Result<Vec<usize>>,
-    ) -> Result<()> {
+        meanwhile: impl FnOnce() -> R,
+    ) -> R {
         let mut lent = Vec::new();
         for (rank, part) in parts {
             // SAFETY: the parts are borrowed for longer than `lent` lives.
-            unsafe {
-                self.post_or_lend(&mut job::engine(), rank, FIRST_TAG, part.into(), &mut lent)
-            };
+            unsafe { self.post_or_lend(&mut job::engine(), rank, tag, part.into(), &mut lent) };
         }
-        let mut senders = between(received)?;
-        // Starting from the next rank keeps all from turning to the same one at once.
-        senders.sort_by_key(|&rank| (rank < self.team.rank, rank));
-        for rank in senders {
-            let wanted =
-                |letter: &Letter| letter.tag == FIRST_TAG && letter.from == self.team.members[rank];
-            received[rank] = self.receive(job::engine(), wanted)?.body.into_values();
-        }
-        Ok(())
+        meanwhile()
+    }
+
+    /// Waits for what the member with this rank sends apart.
+    pub fn receive_apart(&self, tag: u16, rank: usize) -> Result<Body> {
+        let wanted = |letter: &Letter| letter.tag == tag && letter.from == self.team.members[rank];
+        Ok(self.receive(job::engine(), wanted)?.body)
     }
 
     /// Whether something has come: a letter of this collective that is `wanted` or that disagrees, which is

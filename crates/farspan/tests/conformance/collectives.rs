@@ -20,6 +20,14 @@ fn check_all(team: &Team) -> Result<()> {
         assert_eq!(team.reduce(root, name(me), join)?, (me == root).then(|| names(size)));
         assert_eq!(team.gather(root, me)?, (me == root).then(|| (0..size).collect()));
     }
+    // Composing maps of the form `a * x + b` is not commutative either. There are enough to be cut into shares.
+    let compose =
+        |[a, b]: [u32; 2], [c, d]: [u32; 2]| [a.wrapping_mul(c), b.wrapping_mul(c).wrapping_add(d)];
+    let map = |rank: usize, at: usize| [2 * rank as u32 + 3, at as u32];
+    let mut maps: Vec<_> = (0..4097 * size + 1).map(|at| map(me, at)).collect();
+    team.all_reduce_slice(&mut maps, compose)?;
+    let whole = |at| (0..size).map(|rank| map(rank, at)).reduce(compose);
+    assert!(maps.iter().enumerate().all(|(at, &found)| Some(found) == whole(at)));
     // At 200, some parts of the all-to-all ride along and some go apart.
     for len in [0, 3, 200, 9000, 20_000] {
         let mut values = vec![me as u64 + 1; len];
