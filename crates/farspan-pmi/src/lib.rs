@@ -2,6 +2,7 @@
 
 pub mod client;
 mod libpmix;
+mod pieces;
 pub mod server;
 pub mod traffic;
 pub mod wire;

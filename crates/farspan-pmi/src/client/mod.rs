@@ -33,7 +33,8 @@ pub enum Error {
 trait Store: Send {
     fn put(&mut self, round: u32, value: &[u8]) -> Result<(), Error>;
     fn fence(&mut self) -> Result<(), Error>;
-    fn get(&mut self, round: u32, rank: usize) -> Result<Vec<u8>, Error>;
+    /// What each of `size` ranks has put.
+    fn get_all(&mut self, round: u32, size: usize) -> Result<Vec<Vec<u8>>, Error>;
     fn abort(&mut self, status: i32, message: &str);
     fn finalize(&mut self) -> Result<(), Error>;
     fn is_farspans(&self) -> bool {
@@ -111,9 +112,7 @@ impl Client {
         self.round += 1;
         store.put(self.round, value)?;
         store.fence()?;
-        let of =
-            |rank| if rank == self.rank { Ok(value.to_vec()) } else { store.get(self.round, rank) };
-        (0..self.size).map(of).collect()
+        store.get_all(self.round, self.size)
     }
 
     /// Leaves this rank's counts with its starter, if that is Farspan.

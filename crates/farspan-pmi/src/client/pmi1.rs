@@ -7,13 +7,11 @@ use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Client, Error, Store};
+use crate::pieces::{self, GET_MANY, LAST, MORE, Place};
 use crate::wire::{Line, MAX_VALUE};
 
 /// Bytes per value once in hexadecimal, with room for the marks and for Slurm's 1,024-byte line buffer.
 const PIECE: usize = MAX_VALUE / 2 - 112;
-/// A piece starts with one of these, so it is never empty and tells whether another follows.
-const MORE: char = '+';
-const LAST: char = '.';
 
 pub(super) struct Connection {
     socket: BufReader<UnixStream>,
@@ -71,10 +69,8 @@ impl Connection {
         if reply.succeeded() { Ok(reply) } else { Err(failed(&text.trim_end())) }
     }
 
-    fn about(&self, command: &str, round: u32, rank: usize, piece: usize) -> Line {
-        Line::new(command)
-            .with("kvsname", &self.space)
-            .with("key", format_args!("farspan-{round}-{rank}-{piece}"))
+    fn about(&self, command: &str, round: u32, place: Place) -> Line {
+        Line::new(command).with("kvsname", &self.space).with("key", place.key(round))
     }
 }
 
@@ -84,7 +80,9 @@ impl Store for Connection {
             let (head, rest) = value.split_at(value.len().min(PIECE));
             let mark = if rest.is_empty() { LAST } else { MORE };
             let text = format!("{mark}{}", hex::encode(head));
-            self.ask(self.about("put", round, self.rank, piece).with("value", text))?;
+            self.ask(
+                self.about("put", round, Place { rank: self.rank, piece }).with("value", text),
+            )?;
             value = rest;
             if mark == LAST {
                 break;
@@ -101,20 +99,31 @@ impl Store for Connection {
         self.ask(Line::new("barrier_in")).map(drop)
     }
 
-    fn get(&mut self, round: u32, rank: usize) -> Result<Vec<u8>, Error> {
-        let mut value = Vec::new();
-        for piece in 0.. {
-            let reply = self.ask(self.about("get", round, rank, piece))?;
-            let text = reply.get("value").unwrap_or_default();
-            let bytes = text.strip_prefix([MORE, LAST]).and_then(|digits| hex::decode(digits).ok());
-            value.extend(
-                bytes.ok_or_else(|| Error::Pmi1(format!("rank {rank} published {text:?}")))?,
-            );
-            if text.starts_with(LAST) {
-                break;
+    fn get_all(&mut self, round: u32, size: usize) -> Result<Vec<Vec<u8>>, Error> {
+        let (mut values, mut place) = (vec![Vec::new(); size], Place::default());
+        while place.rank < size {
+            let Place { rank, piece } = place;
+            let reply = self.ask(match self.is_farspans() {
+                true => {
+                    Line::new(GET_MANY).with("round", round).with("rank", rank).with("piece", piece)
+                }
+                false => self.about("get", round, place),
+            })?;
+            let joined = reply.get("value").unwrap_or_default();
+            let unreadable = |rank, text| Error::Pmi1(format!("rank {rank} published {text:?}"));
+            if joined.is_empty() {
+                return Err(unreadable(rank, joined));
+            }
+            for text in pieces::split(joined) {
+                let bytes =
+                    text.strip_prefix([MORE, LAST]).and_then(|digits| hex::decode(digits).ok());
+                let found = values.get_mut(place.rank).zip(bytes);
+                let (value, bytes) = found.ok_or_else(|| unreadable(place.rank, text))?;
+                value.extend(bytes);
+                place = place.after(text);
             }
         }
-        Ok(value)
+        Ok(values)
     }
 
     fn abort(&mut self, status: i32, _message: &str) {

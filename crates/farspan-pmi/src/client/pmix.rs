@@ -66,6 +66,17 @@ impl Library {
         self.handle.check(call, status).map_err(Error::Pmix)
     }
 
+    fn value_of(&self, round: u32, rank: usize) -> Result<Vec<u8>, Error> {
+        let data = self.fetch(rank as u32, &key(round), TYPE_BYTES)?;
+        // SAFETY: a byte object is a pointer from malloc and a length, which `put` made at least 1.
+        unsafe {
+            let [address, length, _] = data.bytes;
+            let value = std::slice::from_raw_parts(address as *const u8, length - 1).to_vec();
+            libc::free(address as *mut c_void);
+            Ok(value)
+        }
+    }
+
     /// The contents of a value of the given type. The caller frees whatever they point to.
     fn fetch(&self, rank: u32, key: &CStr, kind: u16) -> Result<Data, Error> {
         let mut pointer = null_mut();
@@ -106,15 +117,8 @@ impl Store for Library {
         self.check("PMIx_Fence", unsafe { (self.fence)(null(), 0, &collect, 1) })
     }
 
-    fn get(&mut self, round: u32, rank: usize) -> Result<Vec<u8>, Error> {
-        let data = self.fetch(rank as u32, &key(round), TYPE_BYTES)?;
-        // SAFETY: a byte object is a pointer from malloc and a length, which `put` made at least 1.
-        unsafe {
-            let [address, length, _] = data.bytes;
-            let value = std::slice::from_raw_parts(address as *const u8, length - 1).to_vec();
-            libc::free(address as *mut c_void);
-            Ok(value)
-        }
+    fn get_all(&mut self, round: u32, size: usize) -> Result<Vec<Vec<u8>>, Error> {
+        (0..size).map(|rank| self.value_of(round, rank)).collect()
     }
 
     fn abort(&mut self, status: i32, message: &str) {

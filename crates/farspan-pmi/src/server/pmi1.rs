@@ -1,7 +1,11 @@
 //! The requests of PMI-1.
 
 use super::{Action, Service, Standing};
+use crate::pieces::{GET_MANY, Place};
 use crate::wire::{Line, MAX_KEY, MAX_VALUE};
+
+/// A reply of many pieces stops at this length, since all of it must fit the rank's socket.
+const MANY: usize = 32 << 10;
 
 fn reply(rank: u32, line: Line) -> Action {
     Action::Reply(rank, line.to_string().into_bytes())
@@ -12,6 +16,21 @@ pub(super) fn barrier_out(rank: u32) -> Action {
 }
 
 impl Service {
+    /// The pieces from a place on, joined, up to the first that nobody has put.
+    fn pieces(&self, request: &Line) -> Option<String> {
+        let number = |name| request.get(name)?.parse().ok();
+        let round = request.get("round")?.parse().ok()?;
+        let mut place = Place { rank: number("rank")?, piece: number("piece")? };
+        let mut joined = String::new();
+        while joined.len() < MANY
+            && let Some(piece) = self.store.get(&place.key(round))
+        {
+            joined += piece;
+            place = place.after(piece);
+        }
+        Some(joined).filter(|joined| !joined.is_empty())
+    }
+
     pub(super) fn answer_line(&mut self, rank: u32, text: &str, actions: &mut Vec<Action>) {
         let request = match Line::parse(text) {
             Ok(request) => request,
@@ -54,6 +73,10 @@ impl Service {
                 Some(value) => ok("get_result").with("value", value),
                 None => refused("get_result", "key_not_found"),
             },
+            GET_MANY => match self.pieces(&request) {
+                Some(joined) => ok("get_result").with("value", joined),
+                None => refused("get_result", "key_not_found"),
+            },
             "barrier_in" => return self.enter_barrier(rank, actions),
             "finalize" => {
                 self.client(rank).standing = Standing::Finished;
@@ -77,5 +100,57 @@ impl Service {
             }
         };
         actions.push(reply(rank, line));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::unix::net::UnixStream;
+
+    use super::super::World;
+    use super::*;
+    use crate::client::Client;
+
+    const RANKS: u32 = 5000;
+
+    /// What a rank gathers from a world with this name, and how many requests that takes.
+    fn gather(name: &str, values: &[Vec<u8>]) -> (Vec<Vec<u8>>, usize) {
+        let (ranks_per_node, ranks_per_program) = (vec![1, RANKS - 1], vec![RANKS]);
+        let world = World { name: name.into(), ranks_per_node, local: 0..1, ranks_per_program };
+        let mut others = String::new();
+        for (rank, value) in values.iter().enumerate().skip(1) {
+            let pieces = value.chunks(100).map(|piece| format!("+{}", hex::encode(piece)));
+            for (piece, text) in pieces.chain([".".into()]).enumerate() {
+                others += &format!("{}\0{text}\0", Place { rank, piece }.key(1));
+            }
+        }
+        let (mut service, (mut ours, theirs)) = (Service::new(world), UnixStream::pair().unwrap());
+        let own = values[0].clone();
+        let rank =
+            std::thread::spawn(move || Client::over(theirs, 0, RANKS as usize)?.all_gather(&own));
+        let (mut bytes, mut requests) = ([0; 4096], 0);
+        while let count @ 1.. = ours.read(&mut bytes).unwrap() {
+            let mut actions = service.receive(0, &bytes[..count]);
+            while let Some(action) = actions.pop() {
+                match action {
+                    Action::Reply(_, reply) => requests += ours.write_all(&reply).iter().count(),
+                    Action::Fence(_) => actions.extend(service.release(others.as_bytes())),
+                    other => assert_eq!(other, Action::Joined),
+                }
+            }
+        }
+        (rank.join().unwrap().unwrap(), requests)
+    }
+
+    #[test]
+    fn farspans_server_gives_a_rank_everyones_values_in_few_replies() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        let mut value = |length| std::iter::repeat_with(|| rng.u8(..)).take(length).collect();
+        let length = |rank| if rank % 2500 == 0 { 40_000 } else { rank as usize % 30 };
+        let values: Vec<Vec<u8>> = (0..RANKS).map(|rank| value(length(rank))).collect();
+        let ((ours, few), (others, many)) = (gather("farspan-w", &values), gather("w", &values));
+        assert!(ours == values && others == values);
+        assert!(few < 120 && many > RANKS as usize, "{few} and {many}");
     }
 }
