@@ -9,7 +9,6 @@ use super::layout::Placement;
 use super::{Element, View};
 use crate::engine::PACK_LIMIT;
 use crate::region::Group;
-
 use crate::{Activity, Op, access, job};
 
 /// The bytes of answers in one batch, and from one owner. Two batches are under way at a time.

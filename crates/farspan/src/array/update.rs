@@ -1,7 +1,7 @@
 //! The update phase of a distributed array: noting updates, sorting them by owner, and applying them.
 //!
-//! Applying waits for memory and sorting does not, so they take turns, a block of updates at a time, and
-//! each push prefetches one element. The cache misses then pass evenly during all of the work.
+//! Applying waits for memory and sorting does not, so they take turns, a block of updates at a time. The
+//! elements are prefetched meanwhile, so their cache misses pass during the sorting and the program's own work.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
