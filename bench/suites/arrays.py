@@ -5,8 +5,8 @@
 on locale 0. `histo` and `gather` make one call for each element and fence every 1,024. In the `_agg`
 forms Farspan's loop is as simple, and the MPI program sorts 65,536 indices by owner and swaps them. The
 limit is the same accesses to each locale's own table, with no communication; where the table is far larger
-than the caches, the target is to come within 15% of it. Eight locales take turns on the CPUs. The cases of
-512 MiB take minutes, and are run only once.
+than the caches, the target is to come within 15% of it. Eight locales take turns on the CPUs, and are timed
+by the slowest clock. The cases of 512 MiB take minutes, and are run only once.
 """
 
 from itertools import product
