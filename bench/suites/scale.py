@@ -88,7 +88,8 @@ def barrier(bench: Bench) -> None:
 def simulated(bench: Bench) -> None:
     """Each size beside the one before, times how much larger it is."""
     farspan, lines = quoted(bench.farspan), bench.scratch / "lines"
-    lines.write_text("true\n" * 1000)
+    # Enough to span a round of heartbeats, which would decide a shorter run.
+    lines.write_text("true\n" * 50_000)
     commands = [f"{farspan} run echo", f"{farspan} run --each {quoted(lines)}"]
     figures = {
         nodes: probe(bench, nodes, commands, 3 if nodes < 10_000 else 1)
@@ -103,7 +104,7 @@ def simulated(bench: Bench) -> None:
         ]:
             peer = f"{times} x {fewer:,} nodes"
             bench.row(f"{name}, {nodes:,} nodes", large, peer, times * small, unit, LINEAR)
-        name = f"1,000 steps of one rank, {nodes:,} nodes"
+        name = f"50,000 steps of one rank, {nodes:,} nodes"
         bench.row(name, many.seconds[2], f"{fewer:,} nodes", few.seconds[2], "s", LINEAR)
 
 
