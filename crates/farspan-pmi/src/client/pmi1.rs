@@ -92,7 +92,7 @@ impl Store for Connection {
     }
 
     fn is_farspans(&self) -> bool {
-        self.space.starts_with("farspan-")
+        self.space.starts_with(crate::OWN_NAMES)
     }
 
     fn fence(&mut self) -> Result<(), Error> {

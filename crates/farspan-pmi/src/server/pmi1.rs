@@ -149,7 +149,8 @@ mod tests {
         let mut value = |length| std::iter::repeat_with(|| rng.u8(..)).take(length).collect();
         let length = |rank| if rank % 2500 == 0 { 40_000 } else { rank as usize % 30 };
         let values: Vec<Vec<u8>> = (0..RANKS).map(|rank| value(length(rank))).collect();
-        let ((ours, few), (others, many)) = (gather("farspan-w", &values), gather("w", &values));
+        let ((ours, few), (others, many)) =
+            (gather(crate::OWN_NAMES, &values), gather("farspan-w", &values));
         assert!(ours == values && others == values);
         assert!(few < 120 && many > RANKS as usize, "{few} and {many}");
     }

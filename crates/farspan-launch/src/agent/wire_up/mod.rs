@@ -34,7 +34,7 @@ const ISOLATED: &str = "in direct mode srun gave the ranks no PMI, so each would
 /// Open MPI 5 names its shared memory by 16 bits of a hash of what precedes the `@`, and the number
 /// after it. That number keeps a pool's steps apart.
 fn world_name(launch: &Launch, pool: &str) -> String {
-    format!("farspan-{pool}-{}@{}", launch.step >> 14, (launch.step & 0x3fff) + 1)
+    format!("{}{pool}-{}@{}", farspan_pmi::OWN_NAMES, launch.step >> 14, (launch.step & 0x3fff) + 1)
 }
 
 fn world(launch: &Launch, pool: &str) -> World {
