@@ -3,7 +3,8 @@
 A row gives the median time of the larger, beside ten times that of the smaller, so a ratio of 1 is
 linear growth. Starting the process, or Python, is included. The long records repeat the lines of one
 real step. Commands that take no input stand beside `true`, and those that ask Slurm beside Slurm's
-own. `doctor` loads libfabric, as `fi_info` does. `submit` follows `sbatch` with `squeue`, to refuse a
+own. `doctor` loads libfabric, as `fi_info` does (Debian has it in `libfabric-bin`).
+`submit` follows `sbatch` with `squeue`, to refuse a
 size that Slurm would keep queued for ever. `env` starts an agent on each node, to see what the job has
 there. Python's `submit`, `signal` and `kill` are timed inside one program, beside a command that it runs.
 """
