@@ -14,10 +14,9 @@ use serde::{Deserialize, Serialize};
 use crate::batch::Batch;
 use crate::net::Link;
 use crate::record::Store;
+use crate::server::Server;
 use crate::signal::Warning;
-use crate::{
-    Client, Context, Environment, Error, Notice, Order, Outcome, Result, Settings, Site, server,
-};
+use crate::{Client, Context, Environment, Error, Notice, Order, Outcome, Result, Settings, Site};
 
 /// What a pool is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,9 +106,8 @@ impl Pool {
         let client =
             Client::over(Link::private(ours, None).cannot(|| "make a socket")?).sharing(&common);
         client.send(Order::Own);
-        let shared = Arc::clone(&common);
-        let server =
-            std::thread::Builder::new().spawn(move || server::run(options, slot, theirs, shared));
+        let server = Server::new(options, slot, theirs, Arc::clone(&common))?;
+        let server = std::thread::Builder::new().spawn(move || server.run());
         Ok(Self {
             name,
             state_dir,

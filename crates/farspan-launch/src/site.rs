@@ -49,6 +49,11 @@ impl Site {
         self.scheduler.map_or("local", |scheduler| scheduler.name())
     }
 
+    /// Whether there is only this machine, with no scheduler or starter in between.
+    pub(crate) fn is_this_machine(&self) -> bool {
+        self.scheduler.is_none() && self.hosts.is_empty() && self.starter.is_none()
+    }
+
     /// Whether nodes must be asked for.
     pub fn needs_allocation(&self) -> bool {
         self.scheduler.is_some_and(|scheduler| scheduler.current_job(&self.here).is_none())

@@ -112,18 +112,22 @@ pub fn fork(kept: RawFd, body: impl FnOnce()) -> io::Result<u32> {
 }
 
 /// Makes `command` run `body` in a copy of this process instead of loading a program, under the
-/// command line `title`. That spares a local run a sixth of its time.
+/// command line `title`. That spares a local run a sixth of its time. Start it before any thread.
 ///
-/// This is only for the `farspan` program, whose other threads hold no lock that `body` takes.
+/// A process that has other threads loads the program after all: a copy would inherit their locks,
+/// such as the one under which the standard library sets up `stdin`, and wait for ever.
 pub fn run_instead(command: &mut std::process::Command, title: &'static [u8], body: fn() -> bool) {
+    if !std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        return;
+    }
     let run = move || {
         close_own_files(-1);
         retitle(title);
         // SAFETY: leaving here keeps the parent's destructors from running twice.
         unsafe { libc::_exit(i32::from(!body())) }
     };
-    // SAFETY: the C library makes its allocator usable after a fork, nothing in the program writes
-    // to the environment, and `body` takes no other lock. It never returns to the parent's frames.
+    // SAFETY: with one thread no lock is held at the fork, so the child may run any code. It never
+    // returns to the parent's frames.
     unsafe { command.pre_exec(run) };
 }
 
@@ -171,5 +175,17 @@ fn detach(kept: RawFd) {
         for stream in 0..3 {
             libc::dup2(null, stream);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_process_with_threads_is_not_copied() {
+        let (_stay, until) = std::sync::mpsc::channel::<()>();
+        std::thread::spawn(move || until.recv());
+        let mut command = std::process::Command::new("true");
+        super::run_instead(&mut command, b"copy", || false);
+        assert!(command.status().unwrap().success());
     }
 }

@@ -102,6 +102,14 @@ pub struct Fleet {
 }
 
 impl Fleet {
+    /// Starts the one agent of a pool that has only this machine.
+    pub fn start_here(&mut self, hub: &mut Hub, options: &PoolOptions, slot: &Slot) -> Result<()> {
+        let command = Command::default().args(agent_argv(&options.executable, None, slot, None));
+        let (helper, link) = self.run(hub, options, &command)?;
+        self.runs.push(Started { helper, node: Some(0), link });
+        Ok(())
+    }
+
     /// Runs the starter, and gives it with its link if it has one.
     pub fn run(
         &self,
@@ -111,7 +119,7 @@ impl Fleet {
     ) -> Result<(Helper, Option<PeerId>)> {
         let mut process = options.site.here.prepare(command)?;
         let is_farspan = || std::env::current_exe().is_ok_and(|this| this == options.executable);
-        if self.starter.is_none() && options.site.scheduler.is_none() && is_farspan() {
+        if options.site.is_this_machine() && is_farspan() {
             let agent = || crate::agent::run(&AgentOptions::Local).is_ok();
             os::run_instead(&mut process, b"farspan\0agent\0local", agent);
         }

@@ -49,52 +49,56 @@ pub(crate) struct Server {
     deferred: Vec<(PeerId, Input)>,
 }
 
-/// Runs a pool from start to finish.
-pub(crate) fn run(options: PoolOptions, slot: Slot, owner: UnixStream, common: Arc<Common>) {
-    let Ok(mut link) = Link::private(owner, None) else { return };
-    let lender = options.lender();
-    let name = lender.map_or(slot.name.clone(), |_| crate::loan::waiting_name(&slot));
-    let mut hub = match Hub::new(&name).cannot(|| "listen for the pool's clients") {
-        Ok(hub) => hub,
-        Err(error) => {
-            link.send(&Notice::Closing(error.into()));
-            return drop(link.flush());
-        }
-    };
-    let Ok(owner) = hub.add(link) else { return };
-    let id = options.batch.as_ref().map_or(slot.name.clone(), |batch| batch.id.clone());
-    let record = Writer::new(&slot, options.batch.as_ref().map_or(0, |batch| batch.attempt));
-    let (fleet, deferred) = Default::default();
-    let mut server = Server {
-        options,
-        slot,
-        id,
-        hub,
-        owner,
-        common,
-        record,
-        record_failed: false,
-        holding: None,
-        fleet,
-        intact: false,
-        deferred,
-    };
-    server.open_record();
-    if let Some(lender) = lender {
-        let outcome = server.borrow(lender);
-        return server.end(outcome);
-    }
-    let outcome = match server.start() {
-        Ok(coordinator) => Serving::new(&mut server, coordinator).run(),
-        Err(error) => {
-            server.hub.send(owner, &Notice::Closing(error.clone().into()));
-            error.into()
-        }
-    };
-    server.end(outcome);
-}
-
 impl Server {
+    /// Call this before the process has a second thread, where that can be: a local agent is then
+    /// quicker to start.
+    pub fn new(
+        options: PoolOptions,
+        slot: Slot,
+        owner: UnixStream,
+        common: Arc<Common>,
+    ) -> Result<Self> {
+        let name = options.lender().map_or(slot.name.clone(), |_| crate::loan::waiting_name(&slot));
+        let mut hub = Hub::new(&name).cannot(|| "listen for the pool's clients")?;
+        let owner = Link::private(owner, None).and_then(|link| hub.add(link));
+        let owner = owner.cannot(|| "make a socket")?;
+        let mut fleet = Fleet::default();
+        if options.site.is_this_machine() {
+            fleet.start_here(&mut hub, &options, &slot)?;
+        }
+        Ok(Self {
+            id: options.batch.as_ref().map_or(slot.name.clone(), |batch| batch.id.clone()),
+            record: Writer::new(&slot, options.batch.as_ref().map_or(0, |batch| batch.attempt)),
+            options,
+            slot,
+            hub,
+            owner,
+            common,
+            record_failed: false,
+            holding: None,
+            fleet,
+            intact: false,
+            deferred: Vec::new(),
+        })
+    }
+
+    /// Runs the pool from start to finish.
+    pub fn run(mut self) {
+        self.open_record();
+        if let Some(lender) = self.options.lender() {
+            let outcome = self.borrow(lender);
+            return self.end(outcome);
+        }
+        let outcome = match self.start() {
+            Ok(coordinator) => Serving::new(&mut self, coordinator).run(),
+            Err(error) => {
+                self.hub.send(self.owner, &Notice::Closing(error.clone().into()));
+                error.into()
+            }
+        };
+        self.end(outcome);
+    }
+
     fn open_record(&mut self) {
         let PoolOptions { purpose, request, site, command, batch, .. } = &self.options;
         let opening = Opening {

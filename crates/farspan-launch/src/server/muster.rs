@@ -59,6 +59,7 @@ impl Server {
 
         let node_of: HashMap<String, usize> = fleet.hosts.iter().cloned().zip(0..).collect();
         let timeout = self.options.settings.start_timeout;
+        let mut starts = starts.skip(self.fleet.runs.len());
         let (mut arrivals, mut deadline) = (Vec::new(), Instant::now() + timeout);
         let mut arrived = HashSet::new();
         while arrivals.len() < count {
