@@ -1,12 +1,21 @@
 //! On a real Slurm cluster, as an ordinary user. Booting one takes a while, so the checks share it.
 
-use farspan_testkit::{Cluster, Run};
+use std::process::Command;
+
+use farspan_testkit::{Cluster, Run, eventually};
 
 use crate::{FARSPAN, greetings};
 
+/// A job gets the first nodes only if the one before has finished giving them back.
+fn when_idle(cluster: &Cluster, script: &str) -> Command {
+    let is_idle = || cluster.root("sinfo -h -o %T").succeed() == "idle\n";
+    eventually("every node to be idle", || is_idle().then_some(()));
+    cluster.user(script)
+}
+
 #[track_caller]
 fn greets(cluster: &Cluster, script: &str, hosts: &[&str], transports: &str) {
-    let output = cluster.user(script).succeed();
+    let output = when_idle(cluster, script).succeed();
     let greetings = greetings(&output);
     assert!(greetings.iter().map(|line| line.0).eq(hosts.iter().copied()), "{script}\n{output}");
     assert!(greetings.iter().all(|line| line.1.starts_with(transports)), "{script}\n{output}");
@@ -34,18 +43,18 @@ fn every_starter_makes_one_job(cluster: &Cluster) {
 }
 
 fn tasks_that_cannot_meet_are_an_error(cluster: &Cluster) {
-    let finished = cluster.user("srun --mpi=none -n 2 farspan rank-hello").finish();
+    let finished = when_idle(cluster, "srun --mpi=none -n 2 farspan rank-hello").finish();
     assert_eq!(finished.expect(1).says(&["one of 2 tasks", "--mpi=pmi2"]).stdout, "");
 }
 
 fn plain_srun_sets_the_memory_limit(cluster: &Cluster) {
     let bench = "srun --mpi=pmi2 -N 1 -n 2 --mem 1G farspan rank-bench --only get8 --table-mib";
-    cluster
-        .user(&format!("{bench} 600"))
+    when_idle(cluster, &format!("{bench} 600"))
         .finish()
         .expect(1)
         .says(&["out of memory: locale 0 on node1", "--mem"]);
-    let output = cluster.user("srun --mpi=pmi2 -N 1 -n 2 --mem 1G farspan rank-hello").succeed();
+    let output =
+        when_idle(cluster, "srun --mpi=pmi2 -N 1 -n 2 --mem 1G farspan rank-hello").succeed();
     let mib: f64 =
         output.split(" MiB of memory").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
     assert!((410.0..512.0).contains(&mib), "{output}");
@@ -70,8 +79,9 @@ fn a_killed_locale_ends_the_job_with_its_name(cluster: &Cluster) {
         ("srun --mpi=pmi2 --kill-on-bad-exit -N 2", ["task 1", "node2"]),
         ("srun --mpi=pmi2 -N 1 -n 2", ["lost locale 1", "node1"]),
     ] {
-        let finished =
-            cluster.user(&format!("{starter} {} {work}", victim.display())).finish().says(&phrases);
+        let finished = when_idle(cluster, &format!("{starter} {} {work}", victim.display()))
+            .finish()
+            .says(&phrases);
         assert_ne!(finished.status, 0);
     }
 }
