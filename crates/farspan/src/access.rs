@@ -142,41 +142,63 @@ impl Spaced {
     }
 }
 
-/// Copies the elements of `size` bytes at `indices` from `shared`, one after another.
+/// Copies `size` bytes of shared memory from the `address` of each item, one after another.
 ///
 /// # Safety
-/// Every element must be valid, and `to` must have room for them all.
-pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
-    #[inline(always)]
-    unsafe fn each(mut to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
-        let element =
-            |index: &[u8; 4]| shared.wrapping_add(u32::from_ne_bytes(*index) as usize * size);
-        let mut copy = |index| {
-            // SAFETY: passed on to the caller.
-            unsafe { read_unordered(to, element(index), size) };
-            to = to.wrapping_add(size);
-        };
-        let (first, later) = indices.split_at(LOOKAHEAD.min(indices.len()));
-        first.iter().for_each(|index| prefetch(element(index)));
-        for (index, later) in indices.iter().zip(later) {
-            prefetch(element(later));
-            copy(index);
-        }
-        indices[later.len()..].iter().for_each(copy);
-    }
-    // SAFETY: passed on to the caller. Words get a loop of their own.
-    unsafe {
-        if size == 8 && shared.cast::<u64>().is_aligned() {
-            each(to, shared, 8, indices);
-        } else {
-            each(to, shared, size, indices);
-        }
-    }
+/// Every address must be valid, and `to` must have room for them all.
+#[inline(always)]
+pub(crate) unsafe fn read_each<I>(
+    mut to: *mut u8,
+    size: usize,
+    items: &[I],
+    address: impl Fn(&I) -> *mut u8,
+) {
+    prefetching(items, &address, |item| {
+        // SAFETY: passed on to the caller.
+        unsafe { read_unordered(to, address(item), size) };
+        to = to.wrapping_add(size);
+    });
     fence(Acquire);
 }
 
-/// How many elements ahead a gather prefetches.
+/// The same for the elements at `indices` from `shared`.
+///
+/// # Safety
+/// As for [`read_each`].
+pub(crate) unsafe fn gather(to: *mut u8, shared: *mut u8, size: usize, indices: &[[u8; 4]]) {
+    let element = |size: usize| {
+        move |index: &[u8; 4]| shared.wrapping_add(u32::from_ne_bytes(*index) as usize * size)
+    };
+    // SAFETY: passed on to the caller. Words get a loop of their own.
+    unsafe {
+        if size == 8 && shared.cast::<u64>().is_aligned() {
+            read_each(to, 8, indices, element(8));
+        } else {
+            read_each(to, size, indices, element(size));
+        }
+    }
+}
+
+/// How many items ahead their memory is prefetched.
 const LOOKAHEAD: usize = 64;
+
+/// Calls `visit` with each item, some time after prefetching its `address`.
+#[inline(always)]
+pub(crate) fn prefetching<I>(
+    items: &[I],
+    address: impl Fn(&I) -> *mut u8,
+    mut visit: impl FnMut(&I),
+) {
+    let (first, later) = items.split_at(LOOKAHEAD.min(items.len()));
+    first.iter().for_each(|item| prefetch(address(item)));
+    for (item, later) in items.iter().zip(later) {
+        prefetch(address(later));
+        visit(item);
+    }
+    for item in &items[later.len()..] {
+        visit(item);
+    }
+}
 
 /// Starts loading a cache line. Any address will do.
 #[inline(always)]

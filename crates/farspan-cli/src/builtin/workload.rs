@@ -262,8 +262,10 @@ impl Workload {
                 .map(|i| &stream[i as usize % self.slots..])
                 .map(move |run| &run[..len])
         };
+        // Written, like the peers' tables: page faults would pass for a run that is long enough to time.
+        let zero = |_| 0u64;
         let ((seconds, done), mut local) = if aggregated {
-            let mut table = DistArray::<u64>::zeroed(team, layout)?;
+            let mut table = DistArray::from_fn(team, layout, zero)?;
             let timed = sample_together(team, CHUNK as u64, |done, n| {
                 table.update(
                     team,
@@ -279,7 +281,7 @@ impl Workload {
             })?;
             (timed, table.local().to_vec())
         } else {
-            let table = AtomicArray::<u64>::zeroed(team, layout)?;
+            let table = AtomicArray::from_fn(team, layout, zero)?;
             let timed = sample_together(team, WINDOW as u64, |done, n| {
                 for run in runs(done, n, WINDOW) {
                     for &index in run {

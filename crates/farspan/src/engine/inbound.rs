@@ -4,9 +4,9 @@
 use std::borrow::Cow;
 use std::sync::atomic::{Ordering, fence};
 
-use farspan_fabric::{Direction, Window};
+use farspan_fabric::{Atomic, AtomicOp, AtomicType, Direction, Window};
 
-use super::record::{self, Kind, Reader, Record, Topic, WORD, header};
+use super::record::{self, Kind, Reader, Record, Topic, WORD, address_in, header};
 use super::{Engine, Envelope, SlotId, Then};
 use crate::team::Body;
 use crate::{access, job};
@@ -19,11 +19,36 @@ fn garbled(from: usize) -> ! {
     ))
 }
 
+/// Does operations like `first` with the addresses and operands in `records`.
+///
+/// # Safety
+/// Each address must be valid and aligned for the type.
+#[inline(never)]
+unsafe fn apply_all(records: &[[[u8; WORD]; 2]], first: Atomic) {
+    let apply = |like: Atomic| {
+        #[inline(always)]
+        move |&[header, operand]: &[[u8; WORD]; 2]| {
+            let operand = u64::from_ne_bytes(operand);
+            // SAFETY: passed on to the caller.
+            unsafe { access::apply(address_in(header), Atomic { operand, ..like }) };
+        }
+    };
+    let address = |record: &[[u8; WORD]; 2]| address_in(record[0]);
+    // Counting gets a loop of its own.
+    if first.op == AtomicOp::Add && matches!(first.kind, AtomicType::U64 | AtomicType::I64) {
+        let add = Atomic { kind: AtomicType::U64, op: AtomicOp::Add, ..first };
+        access::prefetching(records, address, apply(add));
+    } else {
+        access::prefetching(records, address, apply(first));
+    }
+}
+
 impl Engine {
     pub(super) fn handle(&mut self, from: usize, packet: &[u8]) {
         let mut reader = Reader(packet);
         while !reader.0.is_empty() {
             access::prefetch(reader.address_ahead());
+            let start = reader.0;
             match reader.record().unwrap_or_else(|| garbled(from)) {
                 // SAFETY: the sender checked the range against a live region.
                 Record::Put(address, bytes) => unsafe {
@@ -35,6 +60,13 @@ impl Engine {
                         unsafe { access::write(address.add(WORD * index), word.as_ptr(), WORD) };
                     }
                 }
+                // SAFETY: as for a put, for each word; they fill the answer.
+                Record::Get(_, WORD) => unsafe {
+                    let gets = reader.run_from::<1>(start).as_flattened();
+                    self.answer(from, Kind::WordData, WORD * gets.len(), |answer| {
+                        access::read_each(answer, WORD, gets, |&get| address_in(get))
+                    });
+                },
                 // SAFETY: as for a put; `read` fills the answer.
                 Record::Get(address, len) => unsafe {
                     self.answer(from, Kind::Data, len, |answer| access::read(answer, address, len))
@@ -47,6 +79,10 @@ impl Engine {
                 },
                 // SAFETY: as for a put; the sender also checked the alignment. `store_bits` fills the answer.
                 Record::Atomic { address, atomic, fetch } => unsafe {
+                    if !fetch && atomic.op != AtomicOp::CompareExchange {
+                        apply_all(reader.run_from(start), atomic);
+                        continue;
+                    }
                     let found = access::apply(address, atomic);
                     if fetch {
                         self.answer(from, Kind::Data, atomic.kind.size(), |to| {
@@ -85,6 +121,13 @@ impl Engine {
                         self.outboxes.peers[from].answers.pop_front().expect("data was requested");
                     // SAFETY: the request lent a buffer of this length until its `Done`, which comes later.
                     unsafe { access::copy_private(to, bytes) };
+                }
+                Record::WordData(words) => {
+                    let answers = &mut self.outboxes.peers[from].answers;
+                    for (to, &word) in answers.drain(..words.len()).zip(words) {
+                        // SAFETY: as for data.
+                        unsafe { to.cast::<[u8; WORD]>().write(word) };
+                    }
                 }
                 Record::Sync(slot) => {
                     // Other locales of this node must see the writes before anyone hears of them.

@@ -97,8 +97,15 @@ impl Outboxes {
 
 impl Shared {
     /// Has `write` add an unordered operation of `len` bytes to the packet for `to`, and leaves it to the timer.
+    /// What it needs comes as two words, so that it stays in registers.
     #[inline(always)]
-    pub(super) fn pack(&self, to: usize, len: usize, write: impl FnOnce(&mut Peer)) {
+    pub(super) fn pack(
+        &self,
+        to: usize,
+        len: usize,
+        words: [u64; 2],
+        write: impl FnOnce(&mut Peer, [u64; 2]),
+    ) {
         // After the first of a burst there is nothing to keep track of.
         if let Some(mut engine) = self.engine.try_lock()
             && engine.watchdog.is_due()
@@ -107,16 +114,22 @@ impl Shared {
             && peer.room >= len
         {
             (peer.room, peer.urgent) = (peer.room - len, true);
-            return write(peer);
+            return write(peer, words);
         }
-        self.pack_first(to, len, write);
+        self.pack_first(to, len, (words[0], words[1]), write);
     }
 
     #[cold]
     #[inline(never)]
-    fn pack_first(&self, to: usize, len: usize, write: impl FnOnce(&mut Peer)) {
+    fn pack_first(
+        &self,
+        to: usize,
+        len: usize,
+        words: (u64, u64),
+        write: impl FnOnce(&mut Peer, [u64; 2]),
+    ) {
         let mut engine = self.lock();
-        write(engine.reserve_unordered(to, len));
+        write(engine.reserve_unordered(to, len), words.into());
         engine.leave();
     }
 }

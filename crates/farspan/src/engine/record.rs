@@ -9,6 +9,7 @@ use crate::access::Spaced;
 pub(super) const WORD: usize = 8;
 /// An answer fits one packet.
 const LONGEST_ANSWER: usize = super::outbound::ROOM - WORD;
+const LONGEST_RUN: usize = LONGEST_ANSWER / WORD;
 const LOOKAHEAD: usize = 48 * WORD;
 
 /// Declares an enum of bytes together with its decoder.
@@ -34,7 +35,7 @@ byte_enum! {
         Put,
         /// Address; the detail counts them; words for consecutive addresses.
         Words,
-        /// Address; a length. Answered by `Data`.
+        /// Address; a length. Answered by `Data`, or a run of them for words by `WordData`.
         Get,
         /// Address; the element size and count; an index of 4 bytes for each. Answered by `Data`.
         Gather,
@@ -49,8 +50,10 @@ byte_enum! {
         /// Length; the bytes for the oldest unanswered request.
         Data,
         /// The same for the oldest `SpacedGet`.
-SpacedData,
-/// Slot. Answered by `Done`, which proves that all earlier records have taken effect.
+        SpacedData,
+        /// Length; a word for each of the oldest unanswered requests.
+        WordData,
+        /// Slot. Answered by `Done`, which proves that all earlier records have taken effect.
         Sync,
         /// Slot.
         Done,
@@ -74,6 +77,11 @@ byte_enum! {
 pub(super) fn header(kind: Kind, detail: u8, value: u64) -> [u8; WORD] {
     debug_assert!(value >> 48 == 0);
     (kind as u64 | u64::from(detail) << 8 | value << 16).to_le_bytes()
+}
+
+#[inline(always)]
+pub(super) fn address_in(header: [u8; WORD]) -> *mut u8 {
+    (u64::from_le_bytes(header) >> 16) as *mut u8
 }
 
 /// Appends the start of a `Put` or `Get`.
@@ -107,10 +115,21 @@ pub(super) unsafe fn write_with(packet: &mut Vec<u8>, len: usize, fill: impl FnO
 }
 
 #[inline(always)]
-pub(super) fn write_atomic(packet: &mut Vec<u8>, address: u64, atomic: Atomic, fetch: bool) {
+fn atomic_words(address: u64, atomic: Atomic, fetch: bool) -> [u64; 2] {
     let detail = atomic.op as u8 | (atomic.kind as u8) << 4 | u8::from(fetch) << 7;
+    [u64::from_ne_bytes(header(Kind::Atomic, detail, address)), atomic.operand]
+}
+
+/// The whole record of an atomic operation that neither fetches nor compares.
+#[inline(always)]
+pub(super) fn update(address: u64, atomic: Atomic) -> [u64; 2] {
+    atomic_words(address, atomic, false)
+}
+
+#[inline(always)]
+pub(super) fn write_atomic(packet: &mut Vec<u8>, address: u64, atomic: Atomic, fetch: bool) {
     packet.extend_from_slice(
-        [header(Kind::Atomic, detail, address), atomic.operand.to_ne_bytes()].as_flattened(),
+        atomic_words(address, atomic, fetch).map(u64::to_ne_bytes).as_flattened(),
     );
     if atomic.op == AtomicOp::CompareExchange {
         packet.extend_from_slice(&atomic.comparand.to_ne_bytes());
@@ -129,6 +148,7 @@ pub(crate) enum Record<'p> {
     Fetch(*const u8, usize),
     Data(&'p [u8]),
     SpacedData(&'p [u8]),
+    WordData(&'p [[u8; WORD]]),
     Sync(u64),
     Done(u64),
     Message(Envelope, &'p [u8]),
@@ -185,6 +205,7 @@ impl<'p> Reader<'p> {
             Kind::SpacedGet => Record::SpacedGet(self.spaced(address)?),
             Kind::Fetch => Record::Fetch(address, self.word()? as usize),
             Kind::SpacedData => Record::SpacedData(self.bytes(len)?),
+            Kind::WordData => Record::WordData(self.bytes(len)?.as_chunks().0),
             Kind::Data => Record::Data(self.bytes(len)?),
             Kind::Sync => Record::Sync(value),
             Kind::Done => Record::Done(value),
@@ -200,11 +221,22 @@ impl<'p> Reader<'p> {
         })
     }
 
+    /// Takes the records that start like the one of `N` words that has just been read, apart from their
+    /// address, and gives them after that one. `start` is what was unread before it.
+    #[inline(always)]
+    pub fn run_from<const N: usize>(&mut self, start: &'p [u8]) -> &'p [[[u8; WORD]; N]] {
+        let records = start.as_chunks::<WORD>().0.as_chunks::<N>().0;
+        let alike = |record: &&[[u8; WORD]; N]| record[0][..2] == start[..2];
+        let count = records.iter().take(LONGEST_RUN).take_while(alike).count();
+        self.0 = &start[count * N * WORD..];
+        &records[..count]
+    }
+
     /// What would be the address of a record some way ahead. In a run of short records, it is one.
     #[inline(always)]
     pub fn address_ahead(&self) -> *const u8 {
         let word = self.0.get(LOOKAHEAD..).and_then(<[u8]>::first_chunk);
-        word.map_or(self.0.as_ptr(), |&word| (u64::from_le_bytes(word) >> 16) as *const u8)
+        word.map_or(self.0.as_ptr(), |&word| address_in(word))
     }
 
     #[inline(always)]

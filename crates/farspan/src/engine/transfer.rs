@@ -71,21 +71,26 @@ impl Peer {
 impl Shared {
     #[inline(always)]
     pub fn put_word(&self, Target { locale, address, .. }: Target, word: [u8; WORD]) {
-        self.pack(locale, 2 * WORD, move |peer| peer.add_word(address, word));
+        let words = [address, u64::from_ne_bytes(word)];
+        self.pack(locale, 2 * WORD, words, |peer, [address, word]| {
+            peer.add_word(address, word.to_ne_bytes())
+        });
     }
 
     /// # Safety
     /// `to` must stay valid for a word until then.
     #[inline(always)]
     pub unsafe fn get_word(&self, Target { locale, address, .. }: Target, to: *mut u8) {
-        self.pack(locale, get_charge(WORD), move |peer| peer.add_get(address, to, WORD));
+        self.pack(locale, get_charge(WORD), [address, to as u64], |peer, [address, to]| {
+            peer.add_get(address, to as *mut u8, WORD)
+        });
     }
 
-    /// An atomic operation that fetches nothing, by the CPU of `actor`, at an address of its own.
+    /// An atomic operation that neither fetches nor compares, by the CPU of `actor`, at an address of its own.
     #[inline(always)]
     pub fn apply_later(&self, actor: usize, address: u64, atomic: Atomic) {
-        self.pack(actor, 3 * WORD, move |peer| {
-            record::write_atomic(&mut peer.open, address, atomic, false)
+        self.pack(actor, 2 * WORD, record::update(address, atomic), |peer, words| {
+            peer.open.extend_from_slice(words.map(u64::to_ne_bytes).as_flattened())
         });
     }
 }

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{Ordering, fence};
 
-use farspan_fabric::{Atomic, Direction};
+use farspan_fabric::{Atomic, AtomicOp, Direction};
 
 use super::Part;
 use crate::access::Spaced;
@@ -217,6 +217,7 @@ impl Remote<'_> {
         unsafe {
             if completion == Completion::Deferred
                 && result.is_null()
+                && atomic.op != AtomicOp::CompareExchange
                 && let Some((actor, start)) = self.part.actor
             {
                 return job::get().engine.apply_later(
