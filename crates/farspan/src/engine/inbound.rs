@@ -134,7 +134,10 @@ impl Engine {
                     fence(Ordering::SeqCst);
                     self.append_word(from, Kind::Done, slot);
                 }
-                Record::Done(slot) => self.finish_part(SlotId::from_word(slot)),
+                Record::Done(slot) => {
+                    self.outboxes.set_awaited(from, false);
+                    self.finish_part(SlotId::from_word(slot))
+                }
                 Record::Message(envelope, bytes) => self.deliver(from, envelope, bytes.into()),
                 Record::Stream(envelope, len) => {
                     self.outboxes.peers[from].incoming =

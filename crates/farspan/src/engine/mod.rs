@@ -100,18 +100,21 @@ impl Engine {
     }
 
     /// Sends what is waiting and handles what has arrived. Returns whether anything happened.
+    #[inline]
     pub fn poll(&mut self) -> bool {
-        let active = self.poll_without_answering();
-        if active {
+        let (sent, received) = (self.flush(), self.receive());
+        if received {
             self.flush();
+        } else if sent {
+            self.note_activity();
         }
-        active
+        sent || received
     }
 
-    /// The same, but answers stay in the outboxes until the next flush.
+    /// Handles what has arrived. Answers stay in the outboxes until the next flush.
     #[inline(always)]
-    fn poll_without_answering(&mut self) -> bool {
-        let mut active = self.flush();
+    fn receive(&mut self) -> bool {
+        let mut active = false;
         let inbox = self.node.inbox;
         let mut packets = 0;
         while packets < 64 {
@@ -130,10 +133,15 @@ impl Engine {
         }
         active |= packets > 0;
         if active {
-            self.release_dropped();
-            self.wake_watchers();
+            self.note_activity();
         }
         active
+    }
+
+    #[inline(always)]
+    fn note_activity(&mut self) {
+        self.release_dropped();
+        self.wake_watchers();
     }
 
     #[inline(always)]

@@ -52,6 +52,8 @@ pub(super) struct Peer {
     urgent: bool,
     /// Whether unordered operations have been appended since the last `Sync`.
     unsynced: bool,
+    /// Whether a confirmation has been asked of it, and none has come since.
+    awaited: bool,
     /// Whether it is in `Outboxes::touched`.
     pub touched: bool,
     /// Where the answers to its outstanding requests go, oldest first.
@@ -68,6 +70,8 @@ pub(super) struct Outboxes {
     /// Locales that unordered operations have gone to since the last fence.
     touched: Vec<usize>,
     spare: Vec<Vec<u8>>,
+    /// How many peers are `awaited`.
+    awaited: usize,
     pub unacknowledged: usize,
     /// Set when a packet fills up: whoever is filling it should poll before going on.
     pub crowded: bool,
@@ -81,6 +85,7 @@ impl Outboxes {
             waiting: Vec::new(),
             touched: Vec::new(),
             spare: Vec::new(),
+            awaited: 0,
             unacknowledged: 0,
             crowded: false,
         }
@@ -88,6 +93,12 @@ impl Outboxes {
 
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn set_awaited(&mut self, locale: usize, awaited: bool) {
+        self.awaited += usize::from(awaited);
+        self.awaited -= usize::from(std::mem::replace(&mut self.peers[locale].awaited, awaited));
     }
 
     pub fn window_is_open(&self) -> bool {
@@ -215,6 +226,7 @@ impl Engine {
     pub fn confirm(&mut self, to: usize, slot: SlotId) {
         self.slots.add_part(slot);
         self.outboxes.peers[to].unsynced = false;
+        self.outboxes.set_awaited(to, true);
         self.append_word(to, Kind::Sync, slot.word());
     }
 
@@ -295,6 +307,21 @@ impl Engine {
     #[inline]
     pub fn flush(&mut self) -> bool {
         !self.outboxes.is_empty() && self.flush_waiting()
+    }
+
+    /// If confirmations are awaited and something waits to be sent, sends only to those that owe them,
+    /// which may be waiting likewise, and returns true.
+    pub(super) fn answer_awaited(&mut self) -> bool {
+        if self.outboxes.awaited == 0 || self.outboxes.is_empty() {
+            return false;
+        }
+        for at in 0..self.outboxes.waiting.len() {
+            let to = self.outboxes.waiting[at];
+            if self.outboxes.peers[to].awaited {
+                self.send_waiting(to);
+            }
+        }
+        true
     }
 
     fn flush_waiting(&mut self) -> bool {

@@ -13,6 +13,8 @@ use super::{Engine, Guard, Shared, SlotId};
 
 /// Polls between readings of the clock.
 const POLLS: u32 = 16;
+/// In a crowd, the polls for which answers are held back.
+const HELD_POLLS: u32 = 32;
 const SPIN: Duration = Duration::from_micros(40);
 /// The time without events after which a thread sleeps. It doubles while sleeps turn out to be brief.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -164,18 +166,16 @@ impl Guard<'_> {
             now = pace.give_way();
             engine = shared.lock_politely();
         }
+        let mut held = 0;
         loop {
             // Reading the clock costs as much as a poll, or more.
             let mut active = false;
             let polls = if pace.habits.sharing > 0 { 1 } else { POLLS };
             let mut done = false;
             for poll in 0..polls {
-                let happened = engine.poll_without_answering();
-                // In a crowd every message takes time from all, so if the wait ends here, answers leave with whatever
-                // the program sends next.
-                if happened && !pace.crowded {
-                    engine.flush();
-                }
+                // In a crowd every message takes time from all, so if the wait ends here, answers leave
+                // with whatever the program sends next.
+                let happened = if pace.crowded { engine.receive() } else { engine.poll() };
                 active |= happened;
                 done = (happened || poll == 0 || watches_memory) && ready(&mut engine);
                 if done {
@@ -183,7 +183,13 @@ impl Guard<'_> {
                 }
             }
             if !done {
-                engine.flush();
+                // It may be about to end: those that it waits for are running on the other CPUs.
+                if pace.crowded && held < HELD_POLLS && engine.answer_awaited() {
+                    held += polls;
+                    continue;
+                }
+                held = 0;
+                active |= engine.flush();
                 let before = std::mem::replace(&mut now, Instant::now());
                 active |= engine.moved_data(polls, now - before, active);
             }
