@@ -18,9 +18,8 @@ fn jacobi(team: &Team, side: usize, steps: usize) -> Result<()> {
     for _ in 0..steps {
         old.exchange_halo(team)?;
         for i in rows.clone() {
-            let [north, south, west, east] =
-                [[i - 1, left], [i + 1, left], [i, left - 1], [i, left + 1]]
-                    .map(|at| old.row(at, width));
+            let (north, south) = (old.row([i - 1, left], width), old.row([i + 1, left], width));
+            let (west, east) = (old.row([i, left - 1], width), old.row([i, left + 1], width));
             for (j, out) in new.row_mut([i, left], width).iter_mut().enumerate() {
                 *out = 0.25 * (north[j] + south[j] + west[j] + east[j]);
             }

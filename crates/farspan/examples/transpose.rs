@@ -3,24 +3,24 @@
 use farspan::{DistArray, Result, Rows, Team};
 
 /// The rows of A that are fetched at a time. They stay in cache while their columns are added to B.
-const STRIP: usize = 32;
+const STRIP: usize = 64;
 
 fn transpose(team: &Team, order: usize, iterations: usize) -> Result<()> {
     let mut a = DistArray::from_fn(team, Rows(order, order), |index| index as f64)?;
     let mut b = DistArray::from_fn(team, Rows(order, order), |_| 0.0)?;
     let (first, width) = (b.local_indices().next().unwrap_or(0) / order, b.local().len() / order);
     let mut strip = vec![0.0; STRIP * width.max(1)];
+    // Each strip has one owner. Starting at its own keeps the locales from all asking the same one.
+    let (share, mut strips) = (order.div_ceil(team.size()), Vec::new());
+    for owner in (team.rank()..team.size()).chain(0..team.rank()) {
+        let end = order.min((owner + 1) * share);
+        strips.extend((owner * share..end).step_by(STRIP).map(|top| top..end.min(top + STRIP)));
+    }
 
     let start = std::time::Instant::now();
     for _ in 0..iterations {
         a.read(team, |a| {
-            // Starting at its own rows keeps the locales from all asking the same one.
-            for top in (first..order)
-                .step_by(STRIP)
-                .map(|top| top..order)
-                .chain((0..first).step_by(STRIP).map(|top| top..first))
-            {
-                let rows = top.start..top.end.min(top.start + STRIP);
+            for rows in strips.iter().cloned() {
                 farspan::scope(|scope| {
                     for (row, buffer) in rows.clone().zip(strip.chunks_mut(width.max(1))) {
                         scope.read(a, row * order + first, &mut buffer[..width]);

@@ -36,6 +36,7 @@ impl<const D: usize> Mesh<D> {
     }
 
     /// How many boxes there are along each axis: each prime factor cuts the axis with the longest boxes.
+    /// The last is cut reluctantly, because each point of a face across it takes a cache line.
     fn cuts(&self, members: usize) -> [usize; D] {
         let (mut factors, mut rest) = (Vec::new(), members);
         for factor in 2..=members {
@@ -46,10 +47,12 @@ impl<const D: usize> Mesh<D> {
         }
         let mut cuts = [1; D];
         for factor in factors.into_iter().rev() {
-            let longest = (0..D)
-                .rev()
-                .max_by_key(|&axis| self.extent[axis] / cuts[axis])
-                .expect("there is an axis");
+            let merit = |&axis: &usize| {
+                let (len, weight) =
+                    (self.extent[axis] / cuts[axis], if axis == D - 1 { 1 } else { 8 });
+                (len / factor >= self.halo.max(1), len.saturating_mul(weight))
+            };
+            let longest = (0..D).rev().max_by_key(merit).expect("there is an axis");
             cuts[longest] *= factor;
         }
         cuts
