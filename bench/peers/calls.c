@@ -99,7 +99,7 @@ int main(int argc, char **argv) {
     time_call("broadcast", broadcast), time_call("all_reduce", all_reduce), time_call("all_gather", all_gather);
     time_call("all_to_all", all_to_all), time_call("exchange", exchange), time_call("scan", scan);
     time_call("gather", gather), time_call("split", split), time_call("allocate", allocate), time_call("call", call);
-    time_call("call_plain", call);
+    time_call("call_nested", call);
 
     open_window(&exposed, &window);
     time_call("reduce_array", reduce_array), time_call("collect", collect);

@@ -7,7 +7,8 @@ with Open MPI's OpenSHMEM. Each figure is the median of nine samples, and result
 
 The work is not quite equal. Every collective of Farspan's hears from all members, in order to report a
 mismatch, where MPI's broadcast, gather and scan let the sender run ahead. The Rust calls return fresh
-vectors, and `call` and `exchange` encode their values with serde; `call_plain` wraps its vector in `Plain`.
+vectors, and `exchange` encodes each item with serde. So does `call_nested`, whose vector is in a tuple and
+not wrapped in `Plain`.
 """
 
 from itertools import product

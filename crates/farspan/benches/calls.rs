@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use farspan::{Block, DistArray, PerLocale, Plain, Result, SharedArray, Team};
+use farspan::{Block, DistArray, PerLocale, Result, SharedArray, Team};
 
 /// The median of nine runs of 8 ms or more. `call` says whether its result was right.
 fn time(team: &Team, name: &str, mut call: impl FnMut() -> Result<bool>) -> Result<()> {
@@ -96,9 +96,9 @@ fn remote_calls(team: &Team, words: usize) -> Result<()> {
     time(team, "call", || {
         Ok(sum.on(next, vec![1 << 40; words], add_up).wait()? == (words as u64) << 40)
     })?;
-    let add_up = |_: &AtomicU64, Plain(words): Plain<u64>| words.iter().sum::<u64>();
-    time(team, "call_plain", || {
-        Ok(sum.on(next, Plain(vec![1 << 40; words]), add_up).wait()? == (words as u64) << 40)
+    let add_up = |_: &AtomicU64, (words,): (Vec<u64>,)| words.iter().sum::<u64>();
+    time(team, "call_nested", || {
+        Ok(sum.on(next, (vec![1 << 40; words],), add_up).wait()? == (words as u64) << 40)
     })?;
     team.barrier()
 }

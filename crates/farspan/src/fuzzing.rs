@@ -12,7 +12,7 @@ pub fn messages(bytes: &[u8]) {
         std::hint::black_box(reader.address_ahead());
         if let Record::Message(_, letter) = record {
             assert!(crate::team::all_to_all::read(letter).count() <= letter.len());
-            let _ = postcard::from_bytes::<(bool, Vec<(String, Option<u64>)>)>(letter);
+            let _ = postcard::from_bytes::<(crate::Plain<u32>, Vec<(String, Option<u64>)>)>(letter);
         }
     }
 }

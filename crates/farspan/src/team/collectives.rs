@@ -9,22 +9,20 @@ use super::round::{Cargo, FIRST_TAG, Round};
 use super::schedule::{Action, Step};
 use super::{Body, Team, mix};
 use crate::engine::Lent;
-use crate::wire::{decode, encode};
+use crate::wire::{append_item, decode};
 use crate::{Result, Wire};
 
 /// No bytes means no value.
 #[inline]
 fn pack<T: Wire>(value: Option<&T>) -> Result<Cow<'static, [u8]>> {
-    value.map_or(Ok(Vec::new()), |value| encode(&(true, value))).map(Cow::Owned)
+    let Some(value) = value else { return Ok(Cow::default()) };
+    let mut bytes = Vec::with_capacity(64);
+    append_item(value, &mut bytes).map(|()| bytes.into())
 }
 
 #[inline]
 fn unpack<T: Wire>(body: Body) -> Result<Option<T>> {
-    if body.is_empty() {
-        Ok(None)
-    } else {
-        decode::<(bool, T)>(&body.into_bytes()).map(|(_, value)| Some(value))
-    }
+    if body.is_empty() { Ok(None) } else { decode(&body.into_bytes()).map(Some) }
 }
 
 fn join<T>(lower: Option<T>, higher: Option<T>, combine: &mut impl FnMut(T, T) -> T) -> Option<T> {
@@ -218,10 +216,7 @@ impl Round<'_> {
         let fill = |bytes: &mut Vec<u8>, body: Body| *bytes = body.into_bytes();
         let mut spread = Spread { root, bytes, filled, fill };
         self.sweep(&mut spread, None)?;
-        value.map_or_else(
-            || decode::<(bool, T)>(&spread.bytes).map(|(_, value)| value).map_err(blame),
-            Ok,
-        )
+        value.map_or_else(|| decode(&spread.bytes).map_err(blame), Ok)
     }
 }
 

@@ -8,7 +8,7 @@ use super::Team;
 
 use super::courier::{Courier, Sink};
 use super::round::Round;
-use crate::{Error, Result, Wire, wire};
+use crate::{Result, Wire, wire};
 
 /// A batch that has less room than this is sent.
 const SHORT_ITEM: usize = 512;
@@ -30,8 +30,8 @@ impl<V: Wire> Outbox<'_, V> {
         let team = self.courier.round.team;
         team.locale(rank);
         let batch = &mut self.batches[rank];
-        // The mark gives even an empty item a length.
-        if let Err(error) = wire::append(&(true, item), batch) {
+
+        if let Err(error) = wire::append_item(&item, batch) {
             self.courier.failure = Some(team.blame(&error));
         } else if batch.len() + SHORT_ITEM > self.courier.batch_len {
             self.ship(rank);
@@ -55,11 +55,7 @@ impl<V: Wire, F: FnMut(V)> Sink for Decoder<V, F> {
     fn take(&mut self, batch: Cow<'_, [u8]>) -> Result<()> {
         let mut rest = &batch[..];
         while !rest.is_empty() {
-            let item;
-            ((_, item), rest) = postcard::take_from_bytes::<(bool, V)>(rest).map_err(|error| {
-                Error::Call(format!("cannot decode a {}: {error}", type_name::<V>()))
-            })?;
-            self.0(item);
+            self.0(wire::take_item(&mut rest)?);
         }
         Ok(())
     }
