@@ -20,7 +20,7 @@ fn transpose(team: &Team, order: usize, iterations: usize) -> Result<()> {
     let start = std::time::Instant::now();
     for _ in 0..iterations {
         a.read(team, |a| {
-            for rows in strips.iter().cloned() {
+            for rows in &strips {
                 farspan::scope(|scope| {
                     for (row, buffer) in rows.clone().zip(strip.chunks_mut(width.max(1))) {
                         scope.read(a, row * order + first, &mut buffer[..width]);

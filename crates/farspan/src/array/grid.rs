@@ -36,7 +36,8 @@ impl<const D: usize> Mesh<D> {
     }
 
     /// How many boxes there are along each axis: each prime factor cuts the axis with the longest boxes.
-    /// The last is cut reluctantly, because each point of a face across it takes a cache line.
+    /// While the others have room the last counts for less, since each point of a face across it takes a
+    /// cache line.
     fn cuts(&self, members: usize) -> [usize; D] {
         let (mut factors, mut rest) = (Vec::new(), members);
         for factor in 2..=members {
@@ -48,9 +49,9 @@ impl<const D: usize> Mesh<D> {
         let mut cuts = [1; D];
         for factor in factors.into_iter().rev() {
             let merit = |&axis: &usize| {
-                let (len, weight) =
-                    (self.extent[axis] / cuts[axis], if axis == D - 1 { 1 } else { 8 });
-                (len / factor >= self.halo.max(1), len.saturating_mul(weight))
+                let len = self.extent[axis] / cuts[axis];
+                let has_room = len / factor / 16 >= self.halo.max(1);
+                len.saturating_mul(if axis < D - 1 && has_room { 8 } else { 1 })
             };
             let longest = (0..D).rev().max_by_key(merit).expect("there is an axis");
             cuts[longest] *= factor;
@@ -351,5 +352,17 @@ impl<T: Element, const D: usize> IndexMut<[isize; D]> for Grid<T, D> {
     #[track_caller]
     fn index_mut(&mut self, point: [isize; D]) -> &mut T {
         &mut self.row_mut(point, 1)[0]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Mesh;
+
+    #[test]
+    fn rows_stay_whole_until_boxes_would_be_thin() {
+        assert_eq!(Mesh::new([2000, 2000]).cuts(8), [8, 1]);
+        assert_eq!(Mesh::new([2000, 2000]).cuts(512), [64, 8]);
+        assert_eq!(Mesh::new([8, 12]).halo(2).cuts(24), [4, 6]);
     }
 }

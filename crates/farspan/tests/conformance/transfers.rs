@@ -248,3 +248,62 @@ fn operations_are_counted_by_kind_and_peer() {
         );
     }
 }
+
+#[test]
+fn runs_of_unordered_operations_of_every_length_can_be_mixed() {
+    const LEN: usize = 3000;
+    let script = |rank: usize| {
+        let mut rng = fastrand::Rng::with_seed(rank as u64);
+        let mut steps = Vec::new();
+        while steps.len() < 30_000 {
+            let (kind, count) = (rng.u8(..6), rng.choice([1, 2, 63, 64, 65, 700, 9000]).unwrap());
+            steps.extend((0..count).map(|_| (kind, rng.usize(..LEN), rng.u32(..1000))));
+        }
+        steps
+    };
+    crate::crowded_or_not(3, |team| {
+        let words = SharedArray::from_fn(team, Cyclic(LEN), |index| 7 * index as u64)?;
+        let halves = SharedArray::from_fn(team, Cyclic(LEN), |index| 5 * index as u32)?;
+        let sums = AtomicArray::<i64>::zeroed(team, Cyclic(LEN))?;
+        let narrow = AtomicArray::<u32>::zeroed(team, Cyclic(LEN))?;
+        let floats = AtomicArray::<f64>::zeroed(team, Cyclic(LEN))?;
+        let highest = AtomicArray::<i64>::zeroed(team, Cyclic(LEN))?;
+        let steps = script(team.rank());
+        let mut got = vec![(0, 0); steps.len()];
+        farspan::scope(|scope| {
+            for (&(kind, at, value), (word, half)) in steps.iter().zip(&mut got) {
+                match kind {
+                    0 => scope.get(&words, at, word),
+                    1 => scope.get(&halves, at, half),
+                    2 => sums.at(at).unordered().add(-i64::from(value)),
+                    3 => narrow.at(at).unordered().add(value),
+                    4 => floats.at(at).unordered().add(value.into()),
+                    _ => highest.at(at).unordered().max(value.into()),
+                }
+            }
+        });
+        for (&(kind, at, _), got) in steps.iter().zip(got) {
+            assert_eq!(
+                got,
+                (u64::from(kind == 0) * 7 * at as u64, u32::from(kind == 1) * 5 * at as u32)
+            );
+        }
+        team.barrier()?;
+        let mut expected = vec![(0, 0, 0.0, 0); LEN];
+        for (kind, at, value) in (0..team.size()).flat_map(script) {
+            let (sum, narrow, float, highest) = &mut expected[at];
+            match kind {
+                2 => *sum -= i64::from(value),
+                3 => *narrow += value,
+                4 => *float += f64::from(value),
+                5 => *highest = i64::from(value).max(*highest),
+                _ => {}
+            }
+        }
+        for at in sums.local_indices() {
+            let found = (sums.get(at), narrow.get(at), floats.get(at), highest.get(at));
+            assert_eq!(found, expected[at], "element {at}");
+        }
+        Ok(())
+    });
+}
