@@ -100,7 +100,7 @@ impl Engine {
     }
 
     /// Sends what is waiting and handles what has arrived. Returns whether anything happened.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let (sent, received) = (self.flush(), self.receive());
         if received {

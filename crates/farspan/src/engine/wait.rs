@@ -170,17 +170,16 @@ impl Guard<'_> {
         loop {
             // Reading the clock costs as much as a poll, or more.
             let mut active = false;
-            let polls = if pace.habits.sharing > 0 { 1 } else { POLLS };
-            let mut done = false;
-            for poll in 0..polls {
+            let most = if pace.habits.sharing > 0 { 1 } else { POLLS };
+            let (mut polls, mut done) = (0, false);
+            // Just after an answer has gone to the network, the clock and the timer delay nobody.
+            while !done && polls < most && !(active && engine.network.is_some()) {
                 // In a crowd every message takes time from all, so if the wait ends here, answers leave
                 // with whatever the program sends next.
                 let happened = if pace.crowded { engine.receive() } else { engine.poll() };
                 active |= happened;
-                done = (happened || poll == 0 || watches_memory) && ready(&mut engine);
-                if done {
-                    break;
-                }
+                done = (happened || polls == 0 || watches_memory) && ready(&mut engine);
+                polls += 1;
             }
             if !done {
                 // It may be about to end: those that it waits for are running on the other CPUs.
