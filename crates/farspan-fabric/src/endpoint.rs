@@ -63,7 +63,8 @@ impl std::ops::Deref for Received {
 pub struct Endpoint {
     // Objects close in this order.
     pub(crate) ep: Owned<sys::Ep>,
-    pub(crate) regions: Slab<Owned<sys::Mr>>,
+    /// Each with the copy that it is of, if it is of one.
+    pub(crate) regions: Slab<(Owned<sys::Mr>, Vec<u8>)>,
     pub(crate) operations: Slab<Operation>,
     pub(crate) arena_region: Option<Owned<sys::Mr>>,
     cq: Owned<sys::Cq>,
@@ -93,6 +94,18 @@ pub struct Endpoint {
 
 // SAFETY: FI_THREAD_DOMAIN allows any thread to make calls, one at a time, which `&mut` ensures.
 unsafe impl Send for Endpoint {}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // ofi_rxm uses freed memory if it is closed with a message unread, even one of its own.
+        let mut events = Vec::new();
+        for _ in 0..RECEIVES {
+            if !self.poll(&mut events).unwrap_or(false) {
+                break;
+            }
+        }
+    }
+}
 
 /// Runs one of libfabric's constructors.
 fn create<T>(doing: &str, constructor: impl FnOnce(*mut *mut T) -> c_int) -> Result<Owned<T>> {

@@ -31,7 +31,8 @@ pub struct Registration {
 }
 
 impl Endpoint {
-    /// Lets peers read, and if `writable` write, `len` bytes at `start`.
+    /// Lets peers read, and if `writable` write, `len` bytes at `start`. Otherwise they may be given a
+    /// copy, so the bytes must not change.
     ///
     /// # Safety
     /// The memory must stay mapped until it is deregistered, and must tolerate those accesses at any time.
@@ -41,13 +42,24 @@ impl Endpoint {
         len: usize,
         writable: bool,
     ) -> Result<Registration> {
-        let access = sys::REMOTE_READ | if writable { sys::REMOTE_WRITE } else { 0 };
-        // SAFETY: passed on to the caller.
-        let region = unsafe { self.open_region(start, len, access)? };
+        // SAFETY: passed on to the caller. A copy lives as long as its region.
+        let (region, mut copy) = unsafe {
+            match writable {
+                true => (
+                    self.open_region(start, len, sys::REMOTE_READ | sys::REMOTE_WRITE)?,
+                    Vec::new(),
+                ),
+                false => {
+                    or_copy(start, len, |start| self.open_region(start, len, sys::REMOTE_READ))?
+                }
+            }
+        };
+        let start = if copy.is_empty() { start } else { copy.as_mut_ptr() };
         let address = if self.mr_mode & sys::MR_VIRT_ADDR != 0 { start as u64 } else { 0 };
         // SAFETY: the region is open.
         let key = unsafe { (*region.0).key };
-        Ok(Registration { index: self.regions.insert(region), window: Window { address, key } })
+        let index = self.regions.insert((region, copy));
+        Ok(Registration { index, window: Window { address, key } })
     }
 
     /// Withdraws a registration.
@@ -104,6 +116,23 @@ impl Endpoint {
         }
         Ok(region)
     }
+}
+
+/// Registers bytes that will only be read, or else a copy, which is returned too: verbs takes only writable
+/// memory, and these may be a constant.
+///
+/// # Safety
+/// `start` must be valid for `len` bytes.
+pub(crate) unsafe fn or_copy<T>(
+    start: *mut u8,
+    len: usize,
+    register: impl Fn(*mut u8) -> Result<T>,
+) -> Result<(T, Vec<u8>)> {
+    register(start).map(|region| (region, Vec::new())).or_else(|_| {
+        // SAFETY: passed on to the caller.
+        let mut copy = unsafe { std::slice::from_raw_parts(start, len) }.to_vec();
+        Ok((register(copy.as_mut_ptr())?, copy))
+    })
 }
 
 /// The descriptor to pass with a buffer.

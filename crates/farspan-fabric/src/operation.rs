@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use crate::endpoint::{Endpoint, Event, OPERATIONS, SCRATCH, accepted};
 use crate::error::{Error, Result};
-use crate::memory::{Window, descriptor};
+use crate::memory::{Window, descriptor, or_copy};
 use crate::survey::Visibility;
 use crate::sys::{self, Owned};
 
@@ -247,20 +247,15 @@ impl Endpoint {
         // descriptions before it returns. The caller vouches for the buffer.
         let status = unsafe {
             if !through_scratch && request.region.is_none() {
-                let access = if matches!(action, Action::Move(Direction::Put)) {
-                    sys::WRITE
-                } else {
-                    sys::READ
-                };
-                request.region = match self.open_local(request.local, len, access) {
-                    // verbs registers only writable memory, and a put may come from a constant.
-                    Err(_) if access == sys::WRITE => {
-                        request.copy = std::slice::from_raw_parts(request.local, len).to_vec();
+                if matches!(action, Action::Move(Direction::Put)) {
+                    let register = |start| self.open_local(start, len, sys::WRITE);
+                    (request.region, request.copy) = or_copy(request.local, len, register)?;
+                    if !request.copy.is_empty() {
                         request.local = request.copy.as_mut_ptr();
-                        self.open_local(request.local, len, access)?
                     }
-                    registered => registered?,
-                };
+                } else {
+                    request.region = self.open_local(request.local, len, sys::READ)?;
+                }
             }
             let mut desc =
                 descriptor(if through_scratch { &self.arena_region } else { &request.region });

@@ -106,6 +106,10 @@ pub(crate) fn finalize() -> Result<()> {
     {
         thread.join().expect("a panic there ends the job");
     }
+    if job.provider.is_some() {
+        // Polling makes a provider send messages of its own, which must not meet a closing endpoint.
+        starter.barrier().map_err(Error::other)?;
+    }
     job.engine.lock().close();
     starter.finalize().map_err(Error::other)
 }
