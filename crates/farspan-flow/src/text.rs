@@ -154,7 +154,7 @@ pub struct Scope<'a> {
 impl Scope<'_> {
     pub fn text(&self, value: &Value, what: &str, role: Role) -> Result<Text> {
         let written = value.text(what)?;
-        let whole = written.strip_prefix('{').and_then(|inner| inner.strip_suffix("...}"));
+        let whole = written.strip_circumfix('{', "...}");
         let whole = whole.filter(|_| matches!(role, Role::Command | Role::Helper));
         let mut spread = false;
         let text = BRACES.scan(written.as_bytes(), |name, _| {

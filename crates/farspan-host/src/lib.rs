@@ -51,8 +51,7 @@ impl System {
     }
 
     fn path(&self, path: impl AsRef<Path>) -> PathBuf {
-        let path = path.as_ref();
-        self.root.join(path.strip_prefix("/").unwrap_or(path))
+        self.root.join(path.as_ref().trim_prefix("/"))
     }
 
     fn read(&self, path: impl AsRef<Path>) -> Option<String> {

@@ -101,7 +101,7 @@ impl Surroundings for Here {
     fn read(&self, path: &Path) -> Result<String, Error> {
         let bytes = std::fs::read(path)
             .map_err(|error| Error(format!("cannot read {}: {}", path.display(), plain(error))))?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(String::from_utf8_lossy_owned(bytes))
     }
 
     fn find(&self, program: &str) -> Option<PathBuf> {
@@ -132,8 +132,7 @@ impl Surroundings for Here {
             let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
         }
         let status = os::shell_status(child.wait().map_err(failed)?).into();
-        let [stdout, stderr] =
-            said.map_err(failed)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let [stdout, stderr] = said.map_err(failed)?.map(String::from_utf8_lossy_owned);
         Ok(Reply { status, stdout, stderr })
     }
 }

@@ -92,7 +92,7 @@ impl Row<'_> {
     pub fn cell(&self, column: usize) -> &str {
         let cell = self.record.get(column).unwrap_or_default().trim();
         // Between bars, the reader leaves quotes alone.
-        cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell)
+        cell.strip_circumfix('"', '"').unwrap_or(cell)
     }
 
     /// Whether the row has cells beyond the header's, as when a cell holds the delimiter.

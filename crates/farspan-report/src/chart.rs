@@ -1,6 +1,6 @@
 //! Quantities over time, as lines.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use crate::page::{colour, figure, thousands};
 
@@ -24,7 +24,7 @@ fn label(tick: f64) -> String {
 }
 
 /// One line for each of `series`, whose values are `step` seconds apart.
-pub fn lines(name: &str, step: f64, series: &[&[f64]]) -> Markup {
+pub fn lines(name: &str, step: f64, series: &[&[f64]]) -> Html {
     let values = series.iter().flat_map(|values| values.iter().copied());
     let heights = ticks(values.fold(0.0, f64::max));
     let span = step * series.iter().map(|values| values.len()).max().unwrap_or(1) as f64;

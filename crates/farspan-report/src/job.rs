@@ -4,7 +4,7 @@ use farspan_launch::jobs::{Jobs, State, Status, Subject};
 use farspan_launch::record::{Attempt, Steps};
 use farspan_launch::{Cause, Result};
 use farspan_plan::{Size, counted, time};
-use maud::{Markup, PreEscaped, html};
+use maud::{Html, html};
 
 use crate::page::{card, page, table, thousands, tile};
 use crate::steps::{self, brief};
@@ -61,7 +61,7 @@ fn write(job: &Status, is_step: bool, attempt: Option<&Attempt>, lost: &Losses) 
             pre #data hidden { (steps::data(job, steps, hosts.collect(), chosen)) }
         }
         @if let Some(attempt) = attempt { (nodes(attempt, lost)) }
-        script { (PreEscaped(concat!(include_str!("words.js"), include_str!("timeline.js"), include_str!("job.js")))) }
+        script { (Html::from_already_escaped_const(concat!(include_str!("words.js"), include_str!("timeline.js"), include_str!("job.js")))) }
     };
     page("report", &brief(job.title()), byline, body)
 }
@@ -76,7 +76,7 @@ fn ranks(step: &Status) -> usize {
     step.nodes.iter().map(|node| node.ranks.len()).sum()
 }
 
-fn tiles(job: &Status, steps: &[Status], attempt: Option<&Attempt>) -> Markup {
+fn tiles(job: &Status, steps: &[Status], attempt: Option<&Attempt>) -> Html {
     let show = |milliseconds| time::show(std::time::Duration::from_millis(milliseconds));
     let waited = job.started.map(|started| show(started.saturating_sub(job.queued)));
     let states = [State::Failed, State::Cancelled, State::Running, State::Queued, State::Unknown];
@@ -115,7 +115,7 @@ fn tiles(job: &Status, steps: &[Status], attempt: Option<&Attempt>) -> Markup {
     }
 }
 
-fn verdict(title: &str, status: &Status) -> Markup {
+fn verdict(title: &str, status: &Status) -> Html {
     html! {
         section.card.verdict.(status.state.name()) {
             h2 { (title) }
@@ -129,7 +129,7 @@ fn verdict(title: &str, status: &Status) -> Markup {
 }
 
 /// The boxes that the script fills.
-fn explorer(steps: usize) -> Markup {
+fn explorer(steps: usize) -> Html {
     let timeline = html! { canvas #timeline role="img" aria-label="Steps over time, by node" {} };
     let places = html! {
         div #places { (table(&["Node", "Ranks", "Peak", "Budget", ""], [])) }
@@ -159,7 +159,7 @@ fn explorer(steps: usize) -> Markup {
     }
 }
 
-fn nodes(attempt: &Attempt, lost: &Losses) -> Markup {
+fn nodes(attempt: &Attempt, lost: &Losses) -> Html {
     let rows = attempt.nodes.iter().map(|node| {
         html! { tr {
             td { (node.host) }

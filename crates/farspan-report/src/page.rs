@@ -1,12 +1,12 @@
 //! The frame, and the parts that all pages are made of.
 
-use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
+use maud::{DOCTYPE, Html, ToHtml, html};
 
 /// Even a mistake in escaping could then send nothing anywhere.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
 /// A whole page. `kind` and `byline` go above and below the title.
-pub fn page(kind: &str, title: &str, byline: Markup, body: Markup) -> String {
+pub fn page(kind: &str, title: &str, byline: Html, body: Html) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -15,7 +15,7 @@ pub fn page(kind: &str, title: &str, byline: Markup, body: Markup) -> String {
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) " · Farspan" }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (Html::from_already_escaped_const(include_str!("page.css"))) }
             }
             body {
                 header {
@@ -32,17 +32,17 @@ pub fn page(kind: &str, title: &str, byline: Markup, body: Markup) -> String {
 }
 
 /// A headline figure.
-pub fn tile(label: &str, value: impl Render, note: impl Render) -> Markup {
+pub fn tile(label: &str, value: impl ToHtml, note: impl ToHtml) -> Html {
     html! { div.tile { span { (label) } strong { (value) } span { (note) } } }
 }
 
 /// A titled box, with a line that says how to read it.
-pub fn card(title: &str, note: impl Render, body: Markup) -> Markup {
+pub fn card(title: &str, note: impl ToHtml, body: Html) -> Html {
     html! { section.card { h2 { (title) } p.note { (note) } (body) } }
 }
 
 /// A table whose rows are `tr` elements. A long one scrolls.
-pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Markup>) -> Markup {
+pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Html>) -> Html {
     html! {
         div.scroll {
             table {
@@ -54,7 +54,7 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Markup>) -> Marku
 }
 
 /// A bar that is filled to `share`, in the colour of the series with this number.
-pub fn bar(share: f64, series: usize) -> Markup {
+pub fn bar(share: f64, series: usize) -> Html {
     let width = format!("width:{:.1}%", share.clamp(0.0, 1.0) * 100.0);
     html! { span.bar.(colour(series)) { i style=(width) {} } }
 }

@@ -1,7 +1,7 @@
 //! The page of `farspan nodes replay`.
 
 use farspan_nodes::replay::{Comparison, Run, Series};
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use crate::chart::lines;
 use crate::page::{bar, card, colour, figure, page, table};
@@ -15,7 +15,7 @@ pub fn replay(
     remarks: &[String],
 ) -> String {
     let runs = &comparison.runs;
-    let key = |(series, run): (usize, &Run)| -> Markup {
+    let key = |(series, run): (usize, &Run)| -> Html {
         html! { span.swatch.(colour(series)) { (run.config.display()) } }
     };
     let chart = |name: &str, values: fn(&Series) -> &Vec<f64>| {

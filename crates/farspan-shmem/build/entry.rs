@@ -55,8 +55,9 @@ pub fn entry_points(table: &Table) -> String {
         }
         body += &routine.body;
         for (prefix, body) in [("p", body), ("", format!("p{name}({names})"))] {
+            let rest = if routine.is_variadic { "_: ..." } else { "" };
             text += &format!(
-                "#[unsafe(no_mangle)] unsafe extern \"C\" fn {prefix}{name}({parameters}){result} {{ {body} }}\n"
+                "#[unsafe(no_mangle)] unsafe extern \"C\" fn {prefix}{name}({parameters}{rest}){result} {{ {body} }}\n"
             );
         }
     }

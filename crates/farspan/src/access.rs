@@ -265,7 +265,7 @@ pub(crate) unsafe fn apply(
                 let next = |bits| {
                     Some(change(<$float>::from_bits(bits), <$float>::from_bits(operand)).to_bits())
                 };
-                either(cell.fetch_update(SeqCst, SeqCst, next))
+                either(cell.try_update(SeqCst, SeqCst, next))
             };
             u64::from(match op {
                 AtomicOp::Load => cell.load(SeqCst),

@@ -2,8 +2,10 @@
 
 use std::any::{Any, type_name};
 use std::marker::PhantomData;
+use std::mem::DropGuard;
 
 use bytemuck::Pod;
+use postcard::{DeserializerError, SerializerError};
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -69,56 +71,7 @@ impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
     }
 }
 
-/// The bytes of a 64-bit integer, as postcard writes it.
-const LONGEST_INTEGER: usize = 10;
-
-/// Adds one value to a buffer, whole or not at all.
-struct Appender<'b> {
-    bytes: &'b mut Vec<u8>,
-    whole: usize,
-}
-
-impl postcard::ser_flavors::Flavor for Appender<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.bytes.push(byte);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        if bytes.len() > LONGEST_INTEGER {
-            self.bytes.extend_from_slice(bytes);
-            return Ok(());
-        }
-        // An integer has just been written byte by byte, and a copy by words would stall on reading it.
-        self.bytes.reserve(LONGEST_INTEGER);
-        let len = self.bytes.len();
-        for (to, &byte) in self.bytes.spare_capacity_mut()[..LONGEST_INTEGER].iter_mut().zip(bytes)
-        {
-            // SAFETY: it is a valid reference.
-            unsafe { to.as_mut_ptr().write_volatile(byte) };
-        }
-        // SAFETY: that many more have been written.
-        unsafe { self.bytes.set_len(len + bytes.len()) };
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn finalize(mut self) -> postcard::Result<()> {
-        self.whole = self.bytes.len();
-        Ok(())
-    }
-}
-
-impl Drop for Appender<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.bytes.truncate(self.whole);
-    }
-}
+type DecodingError = DeserializerError<postcard::UnexpectedEnd, !>;
 
 macro_rules! vectors_of {
     ($($number:ty),*) => {
@@ -128,7 +81,7 @@ macro_rules! vectors_of {
         }
 
         /// Reads into `value`, if that is an `Option` of a vector of numbers.
-        fn take_numbers(value: &mut dyn Any, bytes: &mut &[u8]) -> postcard::Result<()> {
+        fn take_numbers(value: &mut dyn Any, bytes: &mut &[u8]) -> Result<(), DecodingError> {
             $(if let Some(value) = value.downcast_mut::<Option<Vec<$number>>>() {
                 let (Plain(numbers), rest) = postcard::take_from_bytes(bytes)?;
                 (*value, *bytes) = (Some(numbers), rest);
@@ -144,14 +97,18 @@ const fn may_be_vector<T>() -> bool {
     size_of::<T>() == size_of::<Vec<u8>>()
 }
 
+/// Adds one value to a buffer, whole or not at all.
 #[inline(always)]
 fn append<T: Wire>(value: &T, bytes: &mut Vec<u8>) -> Result<()> {
-    let appender = Appender { whole: bytes.len(), bytes };
+    let whole = bytes.len();
+    let mut bytes = DropGuard::new(bytes, |bytes| bytes.truncate(whole));
     match may_be_vector::<T>().then(|| numbers_in(value)).flatten() {
-        Some(numbers) => postcard::serialize_with_flavor(&Bytes(numbers), appender),
-        None => postcard::serialize_with_flavor(value, appender),
+        Some(numbers) => postcard::serialize_with_flavor(&Bytes(numbers), &mut **bytes),
+        None => postcard::serialize_with_flavor(value, &mut **bytes),
     }
-    .map_err(|error| cannot_encode(type_name::<T>(), error))
+    .map_err(|error| cannot_encode(type_name::<T>(), error))?;
+    DropGuard::dismiss(bytes);
+    Ok(())
 }
 
 /// Reads the value that `bytes` start with, and moves them on.
@@ -169,14 +126,27 @@ fn take<T: Wire>(bytes: &mut &[u8]) -> Result<T> {
     Ok(value)
 }
 
+const NOT_SELF_DESCRIBING: &str = "values travel without their field names or types, so serde's \
+    `flatten`, `tag` and `untagged`, and `serde_json::Value`, do not work; send those as text";
+
 #[cold]
-fn cannot_encode(name: &str, error: postcard::Error) -> Error {
-    Error::Call(format!("cannot encode a {name}: {error}"))
+fn cannot_encode(name: &str, error: SerializerError<!, !>) -> Error {
+    let why = match &error {
+        SerializerError::Custom(custom) => custom.message().unwrap_or_default(),
+        _ => NOT_SELF_DESCRIBING,
+    };
+    Error::Call(format!("cannot encode a {name}: {why}"))
 }
 
 #[cold]
-fn cannot_decode(name: &str, error: postcard::Error) -> Error {
-    let why = crate::array::take_decoding_failure().unwrap_or_else(|| error.to_string());
+fn cannot_decode(name: &str, error: DecodingError) -> Error {
+    let why = match &error {
+        DeserializerError::Custom(custom) => custom.message().unwrap_or_default(),
+        DeserializerError::Decode(_) => {
+            "it reads other fields than it writes, as with serde's `skip_serializing_if`"
+        }
+        _ => NOT_SELF_DESCRIBING,
+    };
     Error::Call(format!("{} cannot decode a {name}: {why}", job::get().name(job::get().here)))
 }
 

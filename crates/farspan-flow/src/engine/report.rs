@@ -181,7 +181,7 @@ impl State {
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
             file.take(TAIL_BYTES).read_to_end(&mut bytes)
         });
-        let mut text = String::from_utf8_lossy(&bytes).into_owned();
+        let mut text = String::from_utf8_lossy_owned(bytes);
         if let Some(directory) = &self.directory {
             text = text.replace(&directory.secret, "{secret}");
         }

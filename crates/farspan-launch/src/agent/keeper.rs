@@ -59,7 +59,7 @@ pub enum FromKeeper {
 }
 
 pub fn send(socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
-    os::send_with_files(socket, &postcard::to_stdvec(message).map_err(io::Error::other)?, files)
+    os::send_with_files(socket, &postcard::to_vec(message).map_err(io::Error::other)?, files)
 }
 
 pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<Option<(T, Vec<OwnedFd>)>> {

@@ -45,7 +45,7 @@ impl Buffer {
     pub fn push(&mut self, bytes: &[u8]) {
         let Ok(_) = self.fill(bytes.len(), |room| {
             room.copy_from_slice(bytes);
-            Ok::<_, std::convert::Infallible>(bytes.len())
+            Ok::<_, !>(bytes.len())
         });
     }
 

@@ -47,13 +47,12 @@ fn push_record(
 }
 
 fn push_message(plain: &mut Buffer, message: &impl Serialize) {
-    let pushed = postcard::experimental::serialized_size(message).and_then(|size| {
-        plain.fill(4 + size, |room| {
-            room[..4].copy_from_slice(&(size as u32).to_le_bytes());
-            postcard::to_slice(message, &mut room[4..]).map(|_| 4 + size)
-        })
+    let size = postcard::serialized_size(message).expect("messages can be serialised");
+    let pushed = plain.fill(4 + size, |room| {
+        room[..4].copy_from_slice(&(size as u32).to_le_bytes());
+        postcard::to_slice(message, &mut room[4..]).map(|_| 4 + size)
     });
-    pushed.expect("messages can be serialised");
+    pushed.expect("a message fits its own size");
 }
 
 /// A message that is held once, however many links it is sent on.

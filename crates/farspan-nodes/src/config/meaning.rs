@@ -32,9 +32,9 @@ pub(super) fn interpret(path: &Path, conf: Conf, cgroup: Conf) -> Result<Cluster
         groups.push(group);
     }
     nodes.sort_by(|a, b| natord::compare(&a.name, &b.name));
-    if let Some(twice) = nodes.windows(2).find(|pair| pair[0].name == pair[1].name) {
-        let (first, second) = (&groups[twice[0].group].at, &groups[twice[1].group].at);
-        return Err(second.error(format!("node {} is already defined at {first}", twice[0].name)));
+    if let Some([node, again]) = nodes.array_windows().find(|[a, b]| a.name == b.name) {
+        let (first, second) = (&groups[node.group].at, &groups[again.group].at);
+        return Err(second.error(format!("node {} is already defined at {first}", node.name)));
     }
 
     let names = Names::new(&conf, &groups, &nodes)?;

@@ -221,7 +221,7 @@ fn moment(row: &Row, text: &str) -> Result<Option<i64>> {
         return Ok(None);
     }
     let civil = || {
-        let time: jiff::civil::DateTime = text.strip_suffix('Z').unwrap_or(text).parse().ok()?;
+        let time: jiff::civil::DateTime = text.trim_suffix('Z').parse().ok()?;
         Some(jiff::tz::Offset::UTC.to_timestamp(time).ok()?.as_second())
     };
     let seconds = text.parse().ok().or_else(civil).filter(|seconds| (0..LONGEST).contains(seconds));

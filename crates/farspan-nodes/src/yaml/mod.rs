@@ -193,12 +193,10 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), saphyr_parser::ScanError>>
                 };
                 let value = match event {
                     Event::SequenceStart(..) => Value::List(children.into()),
-                    _ => Value::Map(
-                        children
-                            .chunks_exact(2)
-                            .map(|pair| (pair[0].clone(), pair[1].clone()))
-                            .collect(),
-                    ),
+                    _ => {
+                        let pairs = children.as_chunks().0.iter();
+                        Value::Map(pairs.map(|[key, value]| (key.clone(), value.clone())).collect())
+                    }
                 };
                 (anchor, Yaml { value, line, span: bytes.start..end, alias: false, flow, size })
             }

@@ -17,7 +17,7 @@ fn fields(text: &str) -> Vec<(String, String)> {
     let (mut fields, mut field, mut rest) = (Vec::new(), String::new(), text);
     while let Some((before, after)) = rest.split_once(';') {
         field += before;
-        rest = after.strip_prefix(';').unwrap_or(after);
+        rest = after.trim_prefix(';');
         if rest.len() < after.len() {
             field.push(';');
         } else {

@@ -1,7 +1,6 @@
 //! Arrays as arguments of remote calls. What travels is an id, for which the target finds its own handle.
 
 use std::any::Any;
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -10,15 +9,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::{Atom, AtomicArray, Element, SharedArray, View};
 
 static LIVE: Mutex<BTreeMap<u64, Weak<dyn Any + Send + Sync>>> = Mutex::new(BTreeMap::new());
-
-thread_local! {
-    /// The wire format drops an error's message, so it waits here.
-    static FAILURE: Cell<Option<&'static str>> = const { Cell::new(None) };
-}
-
-pub(crate) fn take_decoding_failure() -> Option<String> {
-    FAILURE.take().map(str::to_owned)
-}
 
 /// Makes an array findable, then waits until it is so on every member.
 #[track_caller]
@@ -36,10 +26,9 @@ fn find<'de, T: Element, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Vi
     let found =
         LIVE.lock().unwrap_or_else(PoisonError::into_inner).get(&id).and_then(Weak::upgrade);
     found.and_then(|array| array.downcast().ok()).ok_or_else(|| {
-        let why =
-            "it has dropped that array, or never had it; keep it on all members until a barrier";
-        FAILURE.set(Some(why));
-        de::Error::custom(why)
+        de::Error::custom(
+            "it has dropped that array, or never had it; keep it on all members until a barrier",
+        )
     })
 }
 

@@ -17,7 +17,6 @@ mod view;
 pub use atomic::{Atom, AtomicArray, AtomicRef, Bits, Unordered};
 pub use dist::DistArray;
 pub use grid::{Grid, Mesh};
-pub(crate) use handle::take_decoding_failure;
 pub use layout::Layout;
 pub use scope::{Scope, fence, scope};
 pub use shared::{SharedArray, Signal};

@@ -90,6 +90,7 @@ struct Applier<'a, T, V, F, const WIDTH: usize> {
     values: PhantomData<V>,
 }
 
+#[expect(clippy::chunks_exact_to_as_chunks, reason = "an array's length cannot depend on `V`")]
 impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Applier<'_, T, V, F, WIDTH> {
     const SIZE: usize = WIDTH + size_of::<V>();
 
@@ -177,9 +178,8 @@ struct Phase<'p, T, V, F, const WIDTH: usize> {
 /// # Safety
 /// The items of `size` bytes at these places must have been written.
 unsafe fn written(items: &[MaybeUninit<u8>], size: usize, places: Range<usize>) -> &[u8] {
-    let bytes = &items[places.start * size..places.end * size];
     // SAFETY: passed on to the caller.
-    unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len()) }
+    unsafe { items[places.start * size..places.end * size].assume_init_ref() }
 }
 
 impl<T, V: Element, F: FnMut(&mut T, V), const WIDTH: usize> Phase<'_, T, V, F, WIDTH> {

@@ -55,15 +55,6 @@ impl Drop for Task {
     }
 }
 
-/// Puts the enclosing task back, even on a panic.
-struct Outer(Option<Arc<Task>>);
-
-impl Drop for Outer {
-    fn drop(&mut self) {
-        CURRENT.set(self.0.take());
-    }
-}
-
 /// Runs `work`, then waits for every call that it made on this thread and for all unordered transfers.
 /// The first failure of a call whose handle was dropped becomes its error.
 ///
@@ -81,7 +72,7 @@ impl Drop for Outer {
 /// # Ok::<(), farspan::Error>(())
 /// ```
 pub fn finish<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _outer = Outer(CURRENT.take());
+    let _outer = std::mem::DropGuard::new(CURRENT.take(), |outer| CURRENT.set(outer));
     let result = work();
     let failure = CURRENT.take().and_then(|task| {
         job::engine().wait(Rest::Watching, |_| (task.load() == 0).then_some(()));

@@ -37,9 +37,8 @@ pub(super) fn start_error(cause: impl std::fmt::Display) -> Error {
 
 /// Every locale's `value`, by way of the starter.
 pub(super) fn exchange<T: Wire>(starter: &mut Client, value: &T) -> Result<Vec<T>> {
-    let all = starter
-        .all_gather(&postcard::to_stdvec(value).map_err(start_error)?)
-        .map_err(start_error)?;
+    let all =
+        starter.all_gather(&postcard::to_vec(value).map_err(start_error)?).map_err(start_error)?;
     let decode = |(locale, bytes): (usize, &Vec<u8>)| {
         postcard::from_bytes(bytes)
             .map_err(|_| start_error(format!("locale {locale} has another release of Farspan")))

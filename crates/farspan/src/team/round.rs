@@ -170,10 +170,8 @@ impl Round<'_> {
     fn explain(&self, trouble: Option<Letter>) -> Error {
         match trouble {
             Some(theirs) if theirs.tag == MISMATCH => {
-                let mut both = [
-                    self.whereabouts(),
-                    String::from_utf8_lossy(&theirs.body.into_bytes()).into_owned(),
-                ];
+                let mut both =
+                    [self.whereabouts(), String::from_utf8_lossy_owned(theirs.body.into_bytes())];
                 if theirs.from < job::get().here {
                     both.reverse();
                 }

@@ -157,7 +157,7 @@ fn work_completes_while_both_sides_compute() {
 #[test]
 fn an_array_that_its_target_has_dropped_is_an_error() {
     everywhere(3, |team| {
-        let array = Some(SharedArray::<u64>::zeroed(team, Block(3))?).filter(|_| team.rank() != 2);
+        let array = (team.rank() != 2).then_some(SharedArray::<u64>::zeroed(team, Block(3))?);
         team.barrier()?;
         if let Some(array) = &array {
             says(
@@ -169,6 +169,34 @@ fn an_array_that_its_target_has_dropped_is_an_error() {
             assert_eq!(array.get(2), 9);
         }
         team.barrier()
+    });
+}
+
+#[test]
+fn a_value_that_serde_cannot_carry_is_an_error_that_says_why() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    #[serde(untagged)]
+    enum Untagged {
+        Number(u8),
+    }
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Sparse(#[serde(skip_serializing_if = "Option::is_none")] Option<u8>, ());
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Flat {
+        #[serde(flatten)]
+        fields: std::collections::BTreeMap<String, u8>,
+    }
+    fn refusal(value: impl farspan::Wire) -> String {
+        on(locale(1), value, drop).wait().unwrap_err().to_string()
+    }
+    from_first(2, || {
+        says(&refusal(Untagged::Number(1)), &["locale 1", "Untagged", "`untagged`"]);
+        says(&refusal(Sparse(None, ())), &["Sparse", "`skip_serializing_if`"]);
+        says(&refusal(Flat { fields: [].into() }), &["cannot encode", "Flat", "`flatten`"]);
+        let borrowed = std::cell::RefCell::new(0);
+        std::mem::forget(borrowed.borrow_mut());
+        says(&refusal(borrowed), &["RefCell", "already mutably borrowed"]);
+        Ok(())
     });
 }
 
@@ -190,7 +218,7 @@ fn a_per_locale_value_lives_until_every_member_lets_go() {
         };
         tally.batch(team, |tally, text| *tally.0.lock().unwrap() += text.len(), push_all)?;
         assert_eq!(*tally.0.lock().unwrap(), 3 * 290_601);
-        let tally = Some(tally).filter(|_| team.rank() == 0);
+        let tally = (team.rank() == 0).then_some(tally);
         team.barrier()?;
         for at in farspan::locales() {
             tally

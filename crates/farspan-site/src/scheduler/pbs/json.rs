@@ -23,7 +23,7 @@ fn mend(line: &str) -> Option<String> {
     if value.starts_with(['{', '[']) || serde_json::from_str::<Value>(value).is_ok() {
         return None;
     }
-    let inside = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value);
+    let inside = value.strip_circumfix('"', '"').unwrap_or(value);
     let (mut text, mut letters) = (String::new(), inside.chars());
     while let Some(letter) = letters.next() {
         text.push(match (letter == '\\').then(|| letters.next()).flatten() {

@@ -120,7 +120,7 @@ pub fn job_state(reply: Reply) -> Result<JobState> {
 fn covers(found: &str, id: &str) -> bool {
     let (array, elements) = found.split_once('_').unwrap_or((found, ""));
     let among = |index: &str| {
-        let waiting: Array = elements.strip_prefix('[')?.strip_suffix(']')?.parse().ok()?;
+        let waiting: Array = elements.strip_circumfix('[', ']')?.parse().ok()?;
         let index: u32 = index.parse().ok()?;
         Some(waiting.indices().any(|waits| waits == index))
     };
