@@ -1,4 +1,4 @@
-//! Memory limits, peaks and out-of-memory kills, from cgroup v1 and v2.
+//! Memory limits, peaks, throttling and out-of-memory kills, from cgroup v1 and v2.
 
 use std::path::{Path, PathBuf};
 
@@ -20,6 +20,9 @@ const V1: Files = Files {
     events: "memory.oom_control",
 };
 const V2: Files = Files { limit: "memory.max", peak: "memory.peak", events: "memory.events" };
+
+/// Past this, version 2 kills nothing: it makes each allocation sleep, for up to seconds.
+const THROTTLE: &str = "memory.high";
 
 /// Version 1 writes "unlimited" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 60;
@@ -67,9 +70,9 @@ impl MemoryCgroup {
 
     /// Schedulers leave the leaf unlimited, so the limit is found by walking outwards.
     fn tightest(&self) -> Option<(Size, &Path)> {
-        self.outwards()
-            .filter_map(|group| Some((Self::size(group, self.files.limit)?, group)))
-            .min()
+        let files =
+            self.outwards().flat_map(|group| [(group, self.files.limit), (group, THROTTLE)]);
+        files.filter_map(|(group, file)| Some((Self::size(group, file)?, group))).min()
     }
 
     /// The tightest limit on this process.
@@ -84,6 +87,16 @@ impl MemoryCgroup {
     /// The most that was ever in use under the tightest limit.
     pub fn peak(&self) -> Option<Size> {
         Self::size(self.tightest()?.1, self.files.peak)
+    }
+
+    /// What is in use and the limit that it has passed, if the kernel is throttling this process.
+    pub fn throttled(&self) -> Option<(Size, Size)> {
+        self.outwards().find_map(|group| {
+            let limit = Self::size(group, THROTTLE)?;
+            let used = Self::size(group, "memory.current")?;
+            // Files' pages pass it by a little, and are reclaimed at once.
+            (used > limit.share(101, 100)).then_some((used, limit))
+        })
     }
 
     /// How many processes of this cgroup the kernel has killed for memory.

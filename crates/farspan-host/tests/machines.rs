@@ -61,6 +61,24 @@ fn cgroup_v2_in_a_container_has_the_containers_limit_for_physical_memory() {
 }
 
 #[test]
+fn cgroup_v2_throttles_past_a_limit_of_its_own() {
+    for (used, throttled) in [(1000, false), (1005, false), (1020, true)] {
+        let (_root, system) = machine(&[
+            MEMINFO,
+            ("proc/self/cgroup", "0::/job/task"),
+            ("proc/self/mountinfo", "31 1 0:2 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"),
+            ("sys/fs/cgroup/job/memory.max", "2147483648"),
+            ("sys/fs/cgroup/job/memory.high", "1048576000"),
+            ("sys/fs/cgroup/job/memory.current", &Size::mib(used).0.to_string()),
+            ("sys/fs/cgroup/job/task/memory.high", "max"),
+        ]);
+        assert_eq!(system.memory().0.cgroup, Some(Size::mib(1000)));
+        let expected = throttled.then_some((Size::mib(used), Size::mib(1000)));
+        assert_eq!(system.memory_cgroup().unwrap().throttled(), expected);
+    }
+}
+
+#[test]
 fn cpus_are_grouped_by_numa_node_and_core_within_the_mask() {
     let siblings = |cpu: u32| {
         (

@@ -182,15 +182,20 @@ impl Culprit<'_> {
     ) -> Outcome {
         let OutOfMemory { limit, peak: all } = kill;
         let all = all.map(|all| format!(", all processes there at {all}")).unwrap_or_default();
-        let more = match scheduled {
-            true => format!("Ask for more, such as --mem={}M on the job", limit.ceil_mib() * 2),
-            false => "Use more nodes or larger ones".into(),
-        };
+        let more = more_memory(*limit, scheduled);
         let predicate = format!(
             "ran out of memory and was killed. The limit on {} is {limit}; the rank peaked at {peak}{all}. \
              {more}, or keep the rank within its FARSPAN_MEMORY of {offered}",
             self.host
         );
         self.did(Cause::OutOfMemory, status, &predicate)
+    }
+}
+
+/// Advice for a job that has reached `limit`.
+pub(crate) fn more_memory(limit: Size, scheduled: bool) -> String {
+    match scheduled {
+        true => format!("Ask for more, such as --mem={}M on the job", limit.ceil_mib() * 2),
+        false => "Use more nodes or larger ones".into(),
     }
 }

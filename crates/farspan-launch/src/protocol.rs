@@ -133,6 +133,7 @@ pub(crate) enum FromAgent {
     Client(u64, Option<Box<Order>>),
     /// Something outside Farspan has sent the agent this signal, which means "stop".
     Terminated(i32),
+    Throttled(Throttled),
     Heartbeat,
 }
 
@@ -207,6 +208,13 @@ pub(crate) enum Exit {
 pub(crate) struct OutOfMemory {
     pub limit: Size,
     pub peak: Option<Size>,
+}
+
+/// A node's processes have passed a memory limit at which the kernel slows them.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Throttled {
+    pub used: Size,
+    pub limit: Size,
 }
 
 /// Standard output or standard error.

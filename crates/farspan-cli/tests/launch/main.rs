@@ -3,6 +3,7 @@
 mod bad_input;
 mod batch;
 mod endings;
+mod kernel;
 mod load;
 mod local;
 mod memory;

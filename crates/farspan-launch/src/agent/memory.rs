@@ -1,4 +1,5 @@
-//! Tells a kill for memory from any other SIGKILL, by the kernel's own count.
+//! Tells a kill for memory from any other SIGKILL, by the kernel's own count, and notices when the
+//! kernel throttles instead of killing.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +7,7 @@ use farspan_host::{MemoryCgroup, System};
 use farspan_plan::Size;
 use farspan_plan::budget::Limits;
 
-use crate::protocol::OutOfMemory;
+use crate::protocol::{OutOfMemory, Throttled};
 
 /// A kill that no death has followed by then hit some other process of the cgroup.
 const RECENT: Duration = Duration::from_secs(5);
@@ -18,6 +19,8 @@ pub struct MemoryWatch {
     /// Kills that no rank has been blamed on, and when the last was noticed.
     unclaimed: u64,
     noticed: Instant,
+    /// Checks in a row that have found throttling.
+    throttled_checks: u32,
 }
 
 impl MemoryWatch {
@@ -29,6 +32,7 @@ impl MemoryWatch {
             counted: 0,
             unclaimed: 0,
             noticed: Instant::now(),
+            throttled_checks: 0,
         };
         watch.sample();
         watch.unclaimed = 0;
@@ -48,6 +52,13 @@ impl MemoryWatch {
             self.unclaimed += kills - self.counted;
             (self.counted, self.noticed) = (kills, Instant::now());
         }
+    }
+
+    /// Throttling that has lasted since the previous check. Each spell is given once.
+    pub fn check_throttling(&mut self) -> Option<Throttled> {
+        let found = self.cgroup.as_ref().and_then(MemoryCgroup::throttled);
+        self.throttled_checks = found.map_or(0, |_| self.throttled_checks.saturating_add(1));
+        found.filter(|_| self.throttled_checks == 2).map(|(used, limit)| Throttled { used, limit })
     }
 
     /// Accounts for a death by a recent kill for memory, if there was one.

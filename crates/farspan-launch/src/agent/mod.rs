@@ -141,6 +141,9 @@ impl Agent {
                     os::release_freed_memory();
                 }
                 self.node.memory.sample();
+                if let Some(throttled) = self.node.memory.check_throttling() {
+                    self.node.link.send(&FromAgent::Throttled(throttled));
+                }
             }
         }
     }

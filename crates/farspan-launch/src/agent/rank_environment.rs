@@ -66,8 +66,13 @@ impl NodeFacts {
         let from_starter = |(name, value): &(OsString, OsString)| {
             let bytes = name.as_bytes();
             // These say how the agents' own step was asked for.
-            let agents_own =
-                ["SLURM_MEM_PER_NODE", "SLURM_CPU_BIND", "SLURM_JOB_NAME", "SLURM_DISTRIBUTION"];
+            let agents_own = [
+                "SLURM_MEM_PER_NODE",
+                "SLURM_CPU_BIND",
+                "SLURM_JOB_NAME",
+                "SLURM_DISTRIBUTION",
+                "SLURM_OOM_KILL_STEP",
+            ];
             let changed = forwarded
                 .as_ref()
                 .map(|forwarded| forwarded.get(name.as_os_str()) != Some(&value.as_os_str()));

@@ -9,8 +9,9 @@ use farspan_plan::{Plan, Size, hostlist};
 use super::barrier::Barrier;
 use super::queue::Scope;
 use super::{AgentId, Alarm, ClientId, Coordinator, Effect};
+use crate::outcome::more_memory;
 use crate::protocol::{
-    ATTACHED_LOG, Chunk, Launch, Notice, Placed, Process, Receipt, Report, ToAgent,
+    ATTACHED_LOG, Chunk, Launch, Notice, Placed, Process, Receipt, Report, Throttled, ToAgent,
 };
 use crate::record::{Event, Tally};
 use crate::{Cause, Error, Outcome, StepId};
@@ -56,6 +57,8 @@ pub struct Running {
     pub barrier: Barrier,
     /// Whether its agents have failed to reach each other.
     pub unrelayed: bool,
+    /// Whether its clients have been told that a node is throttled.
+    throttled: bool,
     pub peak: Size,
     traffic: Tally,
     logged: usize,
@@ -195,6 +198,29 @@ impl Coordinator {
             part.launched = true;
             self.effects.extend(
                 part.agent.map(|agent| Effect::Agent(agent, ToAgent::Launch(Box::new(launch)))),
+            );
+        }
+    }
+
+    /// Throttled ranks look hung, so the clients of a node's steps are told why, once each.
+    pub fn throttled(&mut self, agent: AgentId, Throttled { used, limit }: Throttled) {
+        let more = more_memory(limit, self.setup.scheduled);
+        let mut told = std::collections::HashSet::new();
+        for id in self.steps_on(agent) {
+            let Some(running) = self.running(id).filter(|running| !running.throttled) else {
+                continue;
+            };
+            running.throttled = true;
+            let remark = format!(
+                "processes on {} are using {used} of memory. Past {limit} the kernel there slows them \
+                 to a crawl instead of killing them. {more}, or keep each rank within its FARSPAN_MEMORY",
+                running.host_of(agent)
+            );
+            let step = &self.steps[&id];
+            let clients =
+                step.owner.iter().chain(&step.watchers).filter(|&&client| told.insert(client));
+            self.effects.extend(
+                clients.map(|&client| Effect::Client(client, Notice::Remark(remark.clone()))),
             );
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use farspan_plan::{Shape, Size};
 
 use super::*;
-use crate::protocol::{Exit, Process, RankEnd, Relay, Report};
+use crate::protocol::{Exit, Process, RankEnd, Relay, Report, Throttled};
 
 struct Simulation {
     coordinator: Coordinator,
@@ -100,6 +100,24 @@ impl Simulation {
         }
         true
     }
+}
+
+#[test]
+fn each_client_hears_once_that_its_steps_are_throttled() {
+    let mut pool = Simulation::new(2, 4);
+    [7, 7, 8].into_iter().for_each(|client| pool.start(client, 2, None));
+    pool.absorb();
+    for agent in [0, 1, 0] {
+        pool.coordinator
+            .throttled(agent, Throttled { used: Size::mib(1100), limit: Size::mib(1024) });
+    }
+    let told = pool.coordinator.take_effects().into_iter().map(|effect| match effect {
+        Effect::Client(client, Notice::Remark(text)) => (client, text.contains("on n0")),
+        _ => panic!("the steps should go on"),
+    });
+    let mut told: Vec<_> = told.collect();
+    told.sort_unstable();
+    assert_eq!(told, [(7, true), (8, true)]);
 }
 
 #[test]

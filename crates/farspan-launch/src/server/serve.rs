@@ -88,6 +88,9 @@ impl<'a> Serving<'a> {
                 self.ask_scheduler();
                 self.coordinator.terminated(agent, signal);
             }
+            (Input::Agent(FromAgent::Throttled(throttled)), Some(agent)) => {
+                self.coordinator.throttled(agent, throttled)
+            }
             (Input::Closed(why), Some(agent)) => {
                 self.agent_on.remove(&peer);
                 let standing = agent < self.server.fleet.hosts.len();

@@ -192,7 +192,9 @@ impl Scheduler for Slurm {
                 .is_some_and(|rest| JOB_WIDE.iter().any(|kept| rest.starts_with(kept)))
         };
         let leaked = variables_with(site, &["SLURM_", "SRUN_"]).filter(|name| !job_wide(name));
-        let command = command.unset(leaked);
+        // With OOMKillStep, one rank's kill would take the agents and all of a pool with it. As a
+        // variable it is harmless before 24.11, where the flag is refused.
+        let command = command.unset(leaked).set("SLURM_OOM_KILL_STEP", 0);
         if command.program() == "srun" {
             return command;
         }
