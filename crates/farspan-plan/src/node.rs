@@ -17,6 +17,8 @@ pub struct Allocation {
     pub tasks: Option<u32>,
     /// The time until the scheduler ends it.
     pub time_left: Option<Duration>,
+    /// The variables that a starter needs for one process on a node to get all of the job's GPUs there.
+    pub gpu_request: Vec<(String, String)>,
 }
 
 impl Allocation {

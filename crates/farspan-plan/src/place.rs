@@ -201,14 +201,20 @@ impl Placer<'_> {
     /// Ranks per node: as even as the CPUs allow, and past that in proportion to them.
     fn spread(&self, ranks: u32, chosen: &[(usize, u32)]) -> Vec<u32> {
         let mut counts = vec![0; chosen.len()];
+        let gpus = |index: usize| self.free[index].gpus.len() as u32;
+        // As many ranks as GPUs are meant to have one each.
+        let by_gpus = self.sharing == Sharing::Whole
+            && chosen.iter().map(|&(index, _)| gpus(index)).sum::<u32>() == ranks
+            && chosen.iter().all(|&(index, _)| gpus(index) > 0);
         let turn = |position: usize, count: u32| {
             let (index, room) = chosen[position];
             let slots = (self.free[index].cpus.len() as u32 / self.cpus_each()).max(1);
-            (count < room).then_some(Reverse((count / slots, count % slots, position)))
+            let shares_gpu = by_gpus && count >= gpus(index);
+            (count < room).then_some(Reverse((count / slots, shares_gpu, count % slots, position)))
         };
         let mut turns: BinaryHeap<_> = (0..chosen.len()).filter_map(|at| turn(at, 0)).collect();
         for _ in 0..ranks {
-            let Some(Reverse((_, _, position))) = turns.pop() else { break };
+            let Some(Reverse((.., position))) = turns.pop() else { break };
             counts[position] += 1;
             turns.extend(turn(position, counts[position]));
         }

@@ -41,6 +41,14 @@ fn gpus(plan: &Plan) -> String {
 }
 
 #[test]
+fn as_many_ranks_as_gpus_get_one_each() {
+    let nodes = [node("a", 1, 8, 1, &[0; 4]), node("b", 1, 8, 1, &[0; 2])];
+    let counts =
+        |count| whole(&ranks(count), &nodes).nodes.into_iter().map(|node| node.ranks.len());
+    assert!(counts(6).eq([4, 2]) && counts(8).eq([4, 4]));
+}
+
+#[test]
 fn ranks_spread_over_nodes_as_evenly_as_their_cpus_allow() {
     let counts = |count, sizes: &[u32]| -> Vec<usize> {
         let nodes: Vec<Node> = sizes.iter().map(|&cores| node("n", 1, cores, 1, &[])).collect();

@@ -54,6 +54,31 @@ fn ranks_spread_and_slurms_variables_describe_them() {
 }
 
 #[test]
+fn each_rank_has_a_gpu_of_its_own_however_the_job_asked_for_them() {
+    let Some(cluster) = with_farspan(Cluster::of(2).set("CLUSTER_GPUS", 4)) else { return };
+    cluster.write("who", "#!/bin/sh\necho $(hostname):$CUDA_VISIBLE_DEVICES\n");
+    let direct = "--direct --starter-arg=--mpi=pmi2";
+    let even = "--ntasks-per-node 2 -N 2";
+    let (four, six) =
+        ("node1:0 node1:1 node2:0 node2:1", "node1:0 node1:1 node1:2 node1:3 node2:0 node2:1");
+    for (run, expected) in [
+        ("farspan run -N 2 -n 4 --gpus-per-rank 1".into(), four),
+        ("farspan run -n 6 --gpus-per-rank 1".into(), six),
+        (format!("salloc -Q {even} --gres gpu:2 farspan run"), four),
+        (format!("salloc -Q {even} --gpus-per-task 1 farspan run"), four),
+        (format!("salloc -Q {even} --gpus-per-task 1 farspan run {direct}"), four),
+        (format!("salloc -Q {even} --gpus-per-task 1 farspan run --starter mpiexec.mpich"), four),
+        (format!("salloc -Q {even} --gpus-per-task 1 srun -N 1 -n 1 farspan run"), four),
+        ("salloc -Q -n 6 --gpus 6 farspan run --gpus-per-rank 1".into(), six),
+        ("salloc -Q -N 2 --gpus 8 farspan run".into(), "node1:0,1,2,3 node2:0,1,2,3"),
+        (format!("salloc -Q -n 6 --gpus-per-task 1 farspan run {direct}"), six),
+    ] {
+        let ran = cluster.user(&format!("{run} ./who")).finish().expect(0);
+        assert_eq!(ran.sorted_lines().join(" "), expected, "{run}");
+    }
+}
+
+#[test]
 fn a_nested_run_gets_the_whole_job_whatever_the_outer_step_has() {
     let Some(cluster) = cluster(2) else { return };
     // The third figure is the CPUs that the kernel allows, which an inherited binding would cut.

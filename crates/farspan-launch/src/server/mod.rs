@@ -27,6 +27,7 @@ use crate::net::Link;
 use crate::pool::Common;
 use crate::protocol::{Notice, Order, ToAgent, Welcome};
 use crate::record::{Event, FORMAT, NodeRecord, Opening, Slot, Writer};
+use crate::refine::refine;
 use crate::{Context, Error, Here, Outcome, PoolOptions, Purpose, Result, site};
 
 /// The file, in a running job's directory, by which its owner can reach it from another machine.
@@ -173,14 +174,16 @@ impl Server {
         self.common.variables.get_or_init(|| site.here.environment().clone());
         let mut allocation = site.allocation()?;
         self.fleet.hosts = site.hosts_for(&allocation, &request.shape)?;
+        let (asked, state_dir) = (Instant::now(), self.options.settings.state_dir.clone());
+        let first = site.scheduler.filter(|scheduler| scheduler.starter_needs_refining(&site.here));
+        if let Some(scheduler) = first {
+            refine(scheduler, &site.here, &state_dir, &mut allocation);
+        }
         self.fleet.allocation = allocation.clone();
-        let asked = Instant::now();
         std::thread::scope(|scope| {
-            if let Some(scheduler) = site.scheduler {
+            if let Some(scheduler) = site.scheduler.filter(|_| first.is_none()) {
                 let (here, allocation) = (site.here.hurried(), &mut allocation);
-                let state_dir = self.options.settings.state_dir.clone();
-                scope
-                    .spawn(move || crate::refine::refine(scheduler, &here, &state_dir, allocation));
+                scope.spawn(move || refine(scheduler, &here, &state_dir, allocation));
             }
             self.start_agents()
         })?;

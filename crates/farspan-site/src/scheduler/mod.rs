@@ -148,9 +148,14 @@ pub trait Scheduler: Sync {
     /// What the current job has, from its variables and files. It is asked only if they are gone.
     fn allocation(&self, site: &dyn Surroundings) -> Result<Allocation>;
 
-    /// Corrects an allocation's memory, tasks and time by asking the scheduler. This runs while
-    /// the agents start, so it must not change the nodes. A failed query changes nothing.
+    /// Corrects an allocation's memory, GPUs, tasks and time by asking the scheduler. This may run
+    /// while the agents start, so it must not change the nodes. A failed query changes nothing.
     fn refine(&self, _site: &dyn Surroundings, _allocation: &mut Allocation) {}
+
+    /// Whether the starter must wait for [`refine`](Self::refine), instead of running beside it.
+    fn starter_needs_refining(&self, _site: &dyn Surroundings) -> bool {
+        false
+    }
 
     /// A private file in which to keep what [`refine`](Self::refine) found, for the job's next
     /// launch. `shared` is one that all of the user's jobs on this machine have.

@@ -148,7 +148,12 @@ impl Scheduler for Lsf {
                 node.memory = Some(memory.share(slots.into(), 1));
             }
         }
-        Ok(Allocation { job, tasks: Some(slots::ranks(site, &nodes)), nodes, time_left: None })
+        Ok(Allocation {
+            job,
+            tasks: Some(slots::ranks(site, &nodes)),
+            nodes,
+            ..Allocation::default()
+        })
     }
 
     fn refine(&self, site: &dyn Surroundings, allocation: &mut Allocation) {

@@ -86,7 +86,7 @@ impl Job {
         let pieces: Vec<_> = self.get("exec_host")?.split('+').map(piece).collect::<Option<_>>()?;
         let nodes: Vec<Grant> = slots::checked(slots::tally(pieces))?;
         let tasks = self.get("Resource_List.mpiprocs").and_then(|ranks| ranks.parse().ok());
-        Some(Allocation { job: Some(id.into()), nodes, tasks, time_left: None })
+        Some(Allocation { job: Some(id.into()), nodes, tasks, ..Allocation::default() })
     }
 
     /// Each kind of dependency, such as `afterok` or `beforeany`, with the other job.

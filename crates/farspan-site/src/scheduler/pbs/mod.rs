@@ -177,7 +177,7 @@ impl Scheduler for Pbs {
             // A line is a rank, which may have any number of CPUs.
             nodes.iter_mut().for_each(|node| node.cpus = None);
         }
-        Ok(Allocation { job, nodes, tasks: Some(tasks), time_left: None })
+        Ok(Allocation { job, nodes, tasks: Some(tasks), ..Allocation::default() })
     }
 
     fn refine(&self, site: &dyn Surroundings, allocation: &mut Allocation) {

@@ -161,7 +161,7 @@ impl Scheduler for Slurm {
         // Fewer tasks than nodes is an outer step's count, not the job's.
         let tasks =
             number("SLURM_NTASKS").or_else(per_node).filter(|&tasks| tasks as usize >= nodes.len());
-        Ok(Allocation { job, nodes, tasks, time_left: None })
+        Ok(Allocation { job, nodes, tasks, ..Allocation::default() })
     }
 
     fn refine(&self, site: &dyn Surroundings, allocation: &mut Allocation) {
@@ -175,6 +175,12 @@ impl Scheduler for Slurm {
         if let Some(reply) = ask(memory.option("nodes", Some(hosts))) {
             output::read_real_memory(&reply.stdout, allocation);
         }
+    }
+
+    fn starter_needs_refining(&self, site: &dyn Surroundings) -> bool {
+        // Each way of asking for GPUs leaves another variable, and none says how many each node has.
+        variables_with(site, &["SLURM_"]).any(|name| name.contains("GPU"))
+            || site.var("SLURM_TRES_PER_TASK").is_some_and(|asked| asked.contains("gpu"))
     }
 
     fn notebook(&self, site: &dyn Surroundings, shared: &Path) -> Option<PathBuf> {
@@ -195,6 +201,10 @@ impl Scheduler for Slurm {
         // With OOMKillStep, one rank's kill would take the agents and all of a pool with it. As a
         // variable it is harmless before 24.11, where the flag is refused.
         let command = command.unset(leaked).set("SLURM_OOM_KILL_STEP", 0);
+        let command = allocation
+            .gpu_request
+            .iter()
+            .fold(command, |command, (name, value)| command.set(name, value));
         if command.program() == "srun" {
             return command;
         }

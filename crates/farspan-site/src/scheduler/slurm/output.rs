@@ -18,7 +18,45 @@ fn value<'a>(line: &'a str, first: &str, key: &str) -> Option<&'a str> {
     line.split(' ').find_map(|word| word.strip_prefix(key))
 }
 
-/// Takes tasks, time and memory from `scontrol --details show job`.
+/// The GPUs in a node's resources, such as `gpu:a100:3(IDX:0,2-3),nic:1(IDX:0)`.
+fn gpus_in(resources: &str) -> u32 {
+    let count = |entry: &str| {
+        let (name, _) = entry.trim_prefix(',').split_once('(')?;
+        name.strip_prefix("gpu:")?.rsplit(':').next()?.parse().ok()
+    };
+    resources.split(')').filter_map(count).fold(0, u32::saturating_add)
+}
+
+/// A step inherits the job's request for GPUs. Where that is per task or for the whole job, an agent,
+/// which is one task, would get only some of its node's.
+fn gpu_request(job: &str) -> Option<Vec<(String, String)>> {
+    let asked = |key| {
+        let list = job.lines().find_map(|line| value(line, key, key)).unwrap_or_default();
+        list.split_terminator(',').map(|entry| entry.trim_prefix("gres:").trim_prefix("gres/"))
+    };
+    let is_gpu = |entry: &str| entry.split([':', '=']).next() == Some("gpu");
+    if asked("TresPerNode=").any(is_gpu)
+        || !asked("TresPerJob=").chain(asked("TresPerTask=")).any(is_gpu)
+    {
+        return None;
+    }
+    let counts = || job.lines().filter_map(|line| value(line, "Nodes=", "GRES=")).map(gpus_in);
+    let gpus = match (counts().min().filter(|&least| least > 0)?, counts().max()?) {
+        (least, most) if least == most => ("SLURM_GPUS_PER_NODE".into(), most.to_string()),
+        // Steps have no count per socket, so this gets whatever the job has on each node.
+        _ => ("SLURM_GPUS_PER_SOCKET".into(), "1".into()),
+    };
+    // A step that asks for anything inherits nothing.
+    let others = asked("TresPerNode=").collect::<Vec<_>>().join(",");
+    Some(
+        [gpus]
+            .into_iter()
+            .chain((!others.is_empty()).then(|| ("SLURM_GRES".into(), others)))
+            .collect(),
+    )
+}
+
+/// Takes tasks, time, GPUs and memory from `scontrol --details show job`.
 pub fn read_job(text: &str, allocation: &mut Allocation) {
     // Asked for the id that an array shares with its last element, scontrol lists them all.
     let text = text.split("\n\n").next().unwrap_or_default();
@@ -30,6 +68,8 @@ pub fn read_job(text: &str, allocation: &mut Allocation) {
     let clock = |key| time::parse_limit(find("RunTime=", key)?).ok();
     allocation.time_left =
         clock("TimeLimit=").zip(clock("RunTime=")).map(|(all, used)| all.saturating_sub(used));
+
+    allocation.gpu_request = gpu_request(text).unwrap_or_default();
 
     let mut memory = HashMap::new();
     for line in text.lines() {

@@ -48,6 +48,33 @@ fn the_controller_overrules_what_an_outer_step_leaked() {
 }
 
 #[test]
+fn srun_is_told_to_give_an_agent_all_of_the_gpus_and_to_spare_it_a_ranks_kill() {
+    let (four, two) = ("gpu:a:3(IDX:0,2-3),gpu:b:1(IDX:4),nic:1(IDX:0)", "gpu:2(IDX:0-1)");
+    for (asked, gpus, told) in [
+        ("TresPerJob=gpu:8", [four, "gpu:4(IDX:0-3)"], "SLURM_GPUS_PER_NODE=4 "),
+        ("TresPerTask=cpu=2,gres/gpu=1", [four, two], "SLURM_GPUS_PER_SOCKET=1 "),
+        (
+            "TresPerNode=gres:nic:1,gres:disk:9\n TresPerTask=gres:gpu:a:1",
+            [two, two],
+            "SLURM_GPUS_PER_NODE=2 SLURM_GRES=nic:1,disk:9 ",
+        ),
+        ("TresPerNode=gres/gpu:2\n TresPerTask=gres/gpu=1", [two, two], ""),
+        ("TresPerTask=cpu=2", [two, two], ""),
+        ("TresPerJob=gres/gpu:2", [two, ""], ""),
+    ] {
+        let [first, second] = gpus;
+        let job =
+            format!("JobId=7\n Nodes=a[1-2] GRES={first}\n Nodes=b GRES={second}\n {asked}\n");
+        let site =
+            Scripted::with(JOB).answering("scontrol", 0, &job, "").answering("sinfo", 0, "", "");
+        let mut allocation = Slurm.allocation(&site).unwrap();
+        Slurm.refine(&site, &mut allocation);
+        let srun = Slurm.mend(&site, &allocation, Command::new("srun")).to_string();
+        assert_eq!(srun.replace('\'', ""), format!("SLURM_OOM_KILL_STEP=0 {told}srun"), "{asked}");
+    }
+}
+
+#[test]
 fn odd_jobs_are_refused_with_the_cause() {
     for (variables, cause) in [
         ("SLURM_JOB_ID=7 SLURM_HET_SIZE=2", "heterogeneous"),
