@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cgroup::MemoryCgroup;
 pub use gpus::Gpus;
-pub use os::{affinity, hostname};
+pub use os::{affinity, hostname, process_budget};
 
 /// A machine's `/proc`, `/sys` and `/dev`.
 #[derive(Debug, Clone)]

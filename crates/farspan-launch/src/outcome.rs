@@ -165,6 +165,13 @@ impl Culprit<'_> {
                     &format!("was killed by {}{gloss}", signal::name(number)),
                 )
             }
+            Exit::CpuLimit(seconds) => {
+                let predicate = format!(
+                    "was killed at its limit of {seconds} s of CPU time (`ulimit -t`); raise that, or \
+                     run it in a job that has more"
+                );
+                self.did(Cause::Signalled, 128 + libc::SIGKILL as u8, &predicate)
+            }
             Exit::NotStarted(ref error) => {
                 self.did(Cause::NotStarted, error.status, &format!("did not start: {error}"))
             }

@@ -201,6 +201,8 @@ impl RankEnd {
 pub(crate) enum Exit {
     Code(u8),
     Signal(i32),
+    /// SIGKILL, with the hard limit of so many seconds of CPU time used up.
+    CpuLimit(u64),
     NotStarted(Error),
 }
 

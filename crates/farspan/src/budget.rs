@@ -12,7 +12,8 @@ const SMALL: u64 = 1 << 20;
 static RESERVED: Mutex<[u64; 2]> = Mutex::new([0; 2]);
 
 /// The bytes that this locale can safely use: `FARSPAN_MEMORY`, which `farspan run` sets, or else an equal
-/// share of the same budget, worked out from cgroups and Slurm's variables.
+/// share of the same budget, worked out from cgroups and Slurm's variables. Locales that map each other's
+/// arrays also divide what `ulimit -v` allows one process.
 ///
 /// ```
 /// farspan::run(|| Ok(assert!(farspan::memory_limit() > 0)))?;
@@ -24,7 +25,10 @@ pub fn memory_limit() -> u64 {
     *LIMIT.get_or_init(|| {
         let on_this_host =
             job.members.iter().filter(|member| member.host == job.members[job.here].host).count();
-        job.settings.memory.unwrap_or_else(|| farspan_host::memory_budget() / on_this_host as u64)
+        let share = || farspan_host::memory_budget() / on_this_host as u64;
+        let mapped = (0..job.members.len()).filter(|&other| job.shares_memory_with(other)).count();
+        let mappable = farspan_host::process_budget().unwrap_or(u64::MAX) / mapped as u64;
+        job.settings.memory.unwrap_or_else(share).min(mappable)
     })
 }
 

@@ -26,7 +26,8 @@ pub enum Error {
     /// An allocation would take a locale past the memory that it can safely use.
     #[error(
         "out of memory: locale {locale} on {} needs {requested} bytes more, but only {available} of its \
-         {limit} are free; ask for more memory (--mem) or more nodes", locale.hostname()
+         {limit} are free; ask for more memory (--mem) or more nodes{}", locale.hostname(),
+        farspan_host::process_budget().map_or("", |_| ", or raise `ulimit -v` and `ulimit -d`")
     )]
     OutOfMemory {
         /// The first locale that had too little.

@@ -264,3 +264,11 @@ fn the_outcome_can_be_had_as_json() {
     let outcome = json(&finished.stderr);
     assert_eq!((&outcome["rank"], &outcome["cause"]), (&1.into(), &"exited".into()));
 }
+
+#[test]
+fn a_kill_at_the_limit_on_cpu_time_is_told_from_any_other() {
+    let run =
+        |rank: &str| Desk::new().sh("ulimit -t 1; farspan run sh -c \"$1\"").arg(rank).finish();
+    run("while :; do :; done").expect(137).says(&["limit of 1 s of CPU time", "ulimit -t"]);
+    run("kill -KILL $$").expect(137).says(&["sent by another process"]);
+}

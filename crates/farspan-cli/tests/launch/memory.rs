@@ -26,6 +26,15 @@ fn ranks_that_touch_all_they_are_offered_survive_on_a_shared_node() {
 }
 
 #[test]
+fn a_ulimit_on_memory_bounds_what_is_offered() {
+    for option in ["-v", "-d"] {
+        let script =
+            format!("ulimit {option} 524288; farspan run sh -c 'echo $((FARSPAN_MEMORY >> 20))'");
+        assert_eq!(Desk::new().sh(&script).succeed(), "422\n", "{option}");
+    }
+}
+
+#[test]
 fn two_jobs_survive_on_a_node_that_has_less_than_slurm_believes() {
     let Some(cluster) =
         with_farspan(Cluster::of(1).set("CLUSTER_MEM_MB", 2048).set("CLUSTER_PHYS_MB", 1500))

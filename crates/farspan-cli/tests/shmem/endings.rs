@@ -133,6 +133,17 @@ fn the_heap_is_half_the_budget_unless_it_is_set() {
 }
 
 #[test]
+fn the_heaps_fit_under_a_limit_on_address_space_and_one_on_files_is_named() {
+    let limited = |limit: &str| {
+        let (job, mut command) = (scenario("nothing"), Command::new("prlimit"));
+        command.arg(limit).arg(job.get_program()).args(job.get_args());
+        command.envs(job.get_envs().filter_map(|(name, value)| Some((name, value?)))).finish()
+    };
+    limited("--as=1000000000").expect(0);
+    limited("--fsize=1000000").expect(1).says(&["raise `ulimit -f`"]);
+}
+
+#[test]
 fn the_specifications_variables_print_at_start() {
     assert_eq!(scenario("nothing").finish().expect(0).stderr, "");
     let settings = [("SHMEM_VERSION", "1"), ("SMA_INFO", ""), ("SHMEM_DEBUG", "yes")];

@@ -203,7 +203,7 @@ impl Step {
         let standing = self.wire_up.last_standing(rank, node);
         let suspect = match exit {
             // 137 is a script that reports its child's death.
-            Exit::Signal(SIGKILL) | Exit::Code(137) => true,
+            Exit::Signal(SIGKILL) | Exit::Code(137) | Exit::CpuLimit(_) => true,
             Exit::Code(code) => code != 0 && alone,
             _ => false,
         };

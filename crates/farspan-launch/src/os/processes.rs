@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use farspan_plan::Size;
 use nix::sys::signal::Signal;
@@ -69,8 +70,8 @@ pub fn descendants(root: u32, spared: &[u32]) -> Vec<u32> {
 }
 
 pub enum Reaped {
-    /// A child has ended: its id, its status, and the most memory that it held.
-    Child(u32, ExitStatus, Size),
+    /// A child has ended: its id, its status, the most memory that it held, and its CPU time.
+    Child(u32, ExitStatus, Size, Duration),
     AllRunning,
     NoChildren,
 }
@@ -83,6 +84,7 @@ pub fn reap() -> Reaped {
         let mut usage: libc::rusage = std::mem::zeroed();
         (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage), usage)
     };
+    let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
     match pid {
         0 => Reaped::AllRunning,
         ..0 => Reaped::NoChildren,
@@ -90,6 +92,7 @@ pub fn reap() -> Reaped {
             pid as u32,
             ExitStatus::from_raw(status),
             Size((usage.ru_maxrss as u64) << 10),
+            time(usage.ru_utime) + time(usage.ru_stime),
         ),
     }
 }

@@ -9,6 +9,7 @@ use std::ptr::null_mut;
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 pub(crate) use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -22,6 +23,10 @@ pub(crate) struct SharedFile(File);
 
 impl SharedFile {
     pub fn create(len: usize) -> io::Result<Self> {
+        // The kernel would refuse with a fatal signal.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+            return Err(io::Error::other("shared memory counts as a file; raise `ulimit -f`"));
+        }
         let file = File::from(rustix::fs::memfd_create("farspan", MemfdFlags::CLOEXEC)?);
         file.set_len(len as u64)?;
         Ok(SharedFile(file))
@@ -80,7 +85,6 @@ impl SharedFile {
 pub(crate) struct Mapping {
     pub start: *mut u8,
     len: usize,
-    reserved: (*mut u8, usize),
 }
 
 // SAFETY: a mapping belongs to the process, and this type never reads or writes its contents itself.
@@ -95,11 +99,14 @@ impl Mapping {
         // SAFETY: the kernel picks an unused range.
         let base = unsafe { mm::mmap_anonymous(null_mut(), total, ProtFlags::empty(), flags)? }
             .cast::<u8>();
-        Ok(Mapping {
-            start: base.wrapping_add(base.align_offset(slack.max(1))),
-            len,
-            reserved: (base, total),
-        })
+        let before = base.align_offset(slack.max(1));
+        let end = (before + len).next_multiple_of(page_size());
+        // The slack would count against `ulimit -v`.
+        for unused in [0..before, end..total].into_iter().filter(|range| !range.is_empty()) {
+            // SAFETY: it is part of the range just reserved, and nothing refers to it.
+            unsafe { mm::munmap(base.add(unused.start).cast(), unused.len())? };
+        }
+        Ok(Mapping { start: base.wrapping_add(before), len })
     }
 
     /// Zeroed memory for this process alone, in huge pages where the system allows.
@@ -149,7 +156,7 @@ impl Drop for Mapping {
         // This must go through the C library, where libfabric watches for it. Otherwise its cache of
         // registrations would serve the old pages to the next region at this address.
         // SAFETY: the range is this mapping's own, and whoever borrowed it is done.
-        unsafe { libc::munmap(self.reserved.0.cast(), self.reserved.1) };
+        unsafe { libc::munmap(self.start.cast(), self.len) };
     }
 }
 
