@@ -9,7 +9,6 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use farspan_plan::Size;
@@ -95,18 +94,6 @@ impl Keeper {
 
     pub fn receive(&self) -> io::Result<Option<(FromKeeper, Vec<OwnedFd>)>> {
         receive(&self.socket)
-    }
-}
-
-fn exit_of(status: ExitStatus, cpu_time: Duration) -> Exit {
-    let code = os::shell_status(status);
-    // The kernel enforces the limit by a coarser clock than it reports.
-    let reached = |limit: &u64| cpu_time.as_secs_f64() > 0.9 * *limit as f64;
-    let limit =
-        || rustix::process::getrlimit(rustix::process::Resource::Cpu).maximum.filter(reached);
-    match (code == 128 + SIGKILL as u8).then(limit).flatten() {
-        Some(seconds) => Exit::CpuLimit(seconds),
-        None => status.signal().map_or(Exit::Code(code), Exit::Signal),
     }
 }
 
@@ -249,10 +236,12 @@ impl Tree {
             match os::reap() {
                 Reaped::NoChildren => return Some(false),
                 Reaped::AllRunning => break,
-                Reaped::Child(pid, status, peak, cpu_time) => {
+                Reaped::Child(pid, status, peak, cpu_limit) => {
                     self.killed.extend(status.signal().map(|_| pid));
                     if let Some(rank) = self.ranks.remove(&pid) {
-                        let exit = exit_of(status, cpu_time);
+                        let signal =
+                            cpu_limit.map(Exit::CpuLimit).or(status.signal().map(Exit::Signal));
+                        let exit = signal.unwrap_or(Exit::Code(os::shell_status(status)));
                         let _ = send(socket, &FromKeeper::Ended { rank, exit, peak }, &[]);
                     }
                 }

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
 
 use farspan_plan::Size;
 use nix::sys::signal::Signal;
@@ -70,31 +69,50 @@ pub fn descendants(root: u32, spared: &[u32]) -> Vec<u32> {
 }
 
 pub enum Reaped {
-    /// A child has ended: its id, its status, the most memory that it held, and its CPU time.
-    Child(u32, ExitStatus, Size, Duration),
+    /// A child has ended: its id, its status, the most memory that it held, and the limit on CPU
+    /// seconds at which it was killed.
+    Child(u32, ExitStatus, Size, Option<u64>),
     AllRunning,
     NoChildren,
 }
 
+/// The hard limit on CPU seconds of an unreaped process, if it has reached that.
+fn spent_cpu_limit(pid: i32) -> Option<u64> {
+    // The kernel enforces it by this clock, which counts ticks. Under load rusage is far behind.
+    let clock = !pid << 3;
+    // SAFETY: all zeros is valid for both structures, and the pointers are to live locals.
+    let (limit, used) = unsafe {
+        let (mut limit, mut used): (libc::rlimit, libc::timespec) = std::mem::zeroed();
+        let read = libc::prlimit(pid, libc::RLIMIT_CPU, std::ptr::null(), &mut limit) == 0
+            && libc::clock_gettime(clock, &mut used) == 0;
+        read.then_some((limit.rlim_max, used.tv_sec as u64))?
+    };
+    (used >= limit).then_some(limit)
+}
+
 /// Collects one child that has ended, without waiting.
 pub fn reap() -> Reaped {
-    let mut status = 0;
-    // SAFETY: all zeros is a valid rusage, and both pointers are to live locals.
-    let (pid, usage) = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage), usage)
+    let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: all zeros is a valid siginfo, and waitid fills in these fields or leaves them zero.
+    let (pid, killed) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        if libc::waitid(libc::P_ALL, 0, &mut info, peek) < 0 {
+            return Reaped::NoChildren;
+        }
+        (info.si_pid(), info.si_code == libc::CLD_KILLED && info.si_status() == libc::SIGKILL)
     };
-    let time = |it: libc::timeval| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000);
-    match pid {
-        0 => Reaped::AllRunning,
-        ..0 => Reaped::NoChildren,
-        _ => Reaped::Child(
-            pid as u32,
-            ExitStatus::from_raw(status),
-            Size((usage.ru_maxrss as u64) << 10),
-            time(usage.ru_utime) + time(usage.ru_stime),
-        ),
+    if pid == 0 {
+        return Reaped::AllRunning;
     }
+    let (cpu_limit, mut status) = (killed.then(|| spent_cpu_limit(pid)).flatten(), 0);
+    // SAFETY: all zeros is a valid rusage, and both pointers are to live locals.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::wait4(pid, &mut status, libc::WNOHANG | libc::__WALL, &mut usage);
+        usage
+    };
+    let peak = Size((usage.ru_maxrss as u64) << 10);
+    Reaped::Child(pid as u32, ExitStatus::from_raw(status), peak, cpu_limit)
 }
 
 /// Waits for a child to end but leaves it unreaped, so that its id is not given to another.
