@@ -21,6 +21,7 @@ pub fn flows(bytes: &[u8]) {
         gpus: Vec::new(),
         memory: Size::mib(4096),
         usable: Size::mib(4000),
+        usable_each: None,
     };
     let _ = (fit::check(&flow, ["a", "b", "c"].map(node).into()), flow.skippable());
 }

@@ -65,6 +65,7 @@ fn sketch(name: String, cpus: u32, gpus: u32, memory: Option<Size>) -> Node {
             .collect(),
         memory,
         usable: memory,
+        usable_each: None,
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Resources {
     pub memory: Limits,
     /// Memory that nobody is using.
     pub available_memory: Option<Size>,
+    /// What [`process_budget`] gives.
+    pub process_budget: Option<Size>,
 }
 
 impl System {
@@ -92,7 +94,14 @@ pub fn resources() -> Resources {
     let cpus = system.cpus(&affinity());
     let parallelism = std::thread::available_parallelism().map_or(cpus.len(), usize::from) as u32;
     let gpus = system.gpus(&|name| std::env::var(name).ok());
-    Resources { cpus, parallelism, gpus, memory, available_memory }
+    Resources {
+        cpus,
+        parallelism,
+        gpus,
+        memory,
+        available_memory,
+        process_budget: process_budget().map(Size),
+    }
 }
 
 /// The bytes that all of this job's ranks on this node can safely use together.

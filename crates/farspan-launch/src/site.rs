@@ -133,6 +133,7 @@ pub(crate) fn stated_node(grant: &Grant, cpus: u32) -> Node {
         gpus: Vec::new(),
         memory: limits.physical,
         usable: limits.budget(),
+        usable_each: None,
     }
 }
 
@@ -168,5 +169,6 @@ pub(crate) fn node(grant: &Grant, found: &Resources) -> Node {
         gpus: found.gpus.devices.clone(),
         memory: grant.memory.unwrap_or(limits.tightest().0).max(Size(1)),
         usable: limits.budget(),
+        usable_each: found.process_budget,
     }
 }

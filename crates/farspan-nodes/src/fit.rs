@@ -193,6 +193,7 @@ fn per_rank(budget: Size, ranks: u32) -> u64 {
         gpus: Vec::new(),
         memory: budget,
         usable: budget,
+        usable_each: None,
     };
     let shape = farspan_plan::Shape { ranks: Some(ranks), ..Default::default() };
     let plan = farspan_plan::place(&shape, None, &[node], farspan_plan::Sharing::Whole);

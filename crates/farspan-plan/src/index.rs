@@ -94,6 +94,7 @@ mod tests {
             gpus: Vec::new(),
             memory: Size(1),
             usable: Size(1),
+            usable_each: None,
         };
         let nodes: Vec<Node> = (0..10_000).map(|at| node(if at < 7000 { 1 } else { 2 })).collect();
         let (index, looks) = (Index::new(&nodes), Cell::new(0));

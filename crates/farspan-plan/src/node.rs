@@ -87,6 +87,8 @@ pub struct Node {
     pub memory: Size,
     /// How much of `memory` ranks can safely use.
     pub usable: Size,
+    /// The most that one rank can, where there is a limit on each process.
+    pub usable_each: Option<Size>,
 }
 
 impl Node {

@@ -248,13 +248,14 @@ impl Placer<'_> {
             gpus: sorted_set(gpus.iter().flatten().cloned()),
             memory,
             usable,
+            usable_each: all.usable_each,
         };
         let each = Size(usable.0 / count as u64 / 4096 * 4096);
         let rank = |((rank, cpus), gpus): ((u32, Vec<Cpu>), Vec<Gpu>)| RankPlan {
             rank,
             cpus: sorted_set(cpus.iter().map(|cpu| cpu.id)),
             gpus: gpus.into_iter().map(|gpu| gpu.id).collect(),
-            memory: each,
+            memory: all.usable_each.map_or(each, |most| each.min(most)),
         };
         let unbound = match self.shape.bind {
             Bind::None => Some("binding is turned off".into()),

@@ -21,6 +21,7 @@ fn node(name: &str, domains: u32, cores: u32, threads: u32, gpus: &[u32]) -> Nod
         gpus,
         memory: Size::mib(1000),
         usable: Size::mib(900),
+        usable_each: None,
     }
 }
 

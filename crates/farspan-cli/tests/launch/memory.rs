@@ -31,6 +31,10 @@ fn a_ulimit_on_memory_bounds_what_is_offered() {
         let script =
             format!("ulimit {option} 524288; farspan run sh -c 'echo $((FARSPAN_MEMORY >> 20))'");
         assert_eq!(Desk::new().sh(&script).succeed(), "422\n", "{option}");
+        let plan = Desk::new()
+            .sh(&format!("ulimit {option} 524288; farspan run --dry-run true"))
+            .succeed();
+        assert!(plan.contains("422 MiB"), "{plan}");
     }
 }
 

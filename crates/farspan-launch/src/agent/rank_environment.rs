@@ -30,8 +30,6 @@ pub struct NodeFacts {
     pub welcome: Welcome,
     /// The limit that ranks get, whatever the agent has raised its own to.
     pub open_files: Rlimit,
-    /// The memory that the `ulimit`s, which ranks inherit, allow one process.
-    process_budget: u64,
     gpus: Gpus,
     guest: bool,
     from_starter: Environment,
@@ -42,7 +40,6 @@ impl NodeFacts {
         Self {
             welcome: Welcome::default(),
             open_files: rustix::process::getrlimit(Resource::Nofile),
-            process_budget: farspan_host::process_budget().unwrap_or(u64::MAX),
             gpus: hello.resources.gpus.clone(),
             guest: hello.guest_of.is_some(),
             from_starter: Environment::default(),
@@ -235,7 +232,7 @@ impl<'a> Variables<'a> {
         self.set("FARSPAN_HEAD_ADDR", &launch.head_address);
         self.set("FARSPAN_HEAD_PORT", job.head_port);
         self.set("FARSPAN_CPUS", plan.cpus.len());
-        self.set("FARSPAN_MEMORY", plan.memory.0.min(facts.process_budget));
+        self.set("FARSPAN_MEMORY", plan.memory.0);
         self.set("FARSPAN_POOL", &welcome.pool);
         self.set("FARSPAN_STEP", format!("{}.{}", welcome.id, launch.step));
         self.set("FARSPAN_RESTARTS", welcome.restarts);

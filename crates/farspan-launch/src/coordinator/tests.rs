@@ -26,6 +26,7 @@ impl Simulation {
                 gpus: Vec::new(),
                 memory,
                 usable: memory,
+                usable_each: None,
             }
         };
         let setup = Setup {
